@@ -1,0 +1,155 @@
+"""Times each op beside the copy floor, eager PyTorch, torch.compile, SGLang and Liger."""
+
+import argparse
+import json
+import re
+import sys
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+import ditfuse
+from bench import norm_cases, other_cases, rope_cases, timing
+from bench.case import Case, Peer, random, tensors
+
+PEERS = ("eager", "compile", "sglang", "liger", "linear")
+# Relative to the reference's norm. Peers round to bf16 between steps; ditfuse does not.
+TOLERANCE = {"ditfuse": 1e-3, "peers": 2e-2}
+
+
+def all_cases() -> Iterator[Case]:
+    for family in (norm_cases, rope_cases, other_cases):
+        yield from family.cases()
+
+
+def contenders(case: Case, wanted: list[str], device: torch.device) -> dict[str, Peer]:
+    available: dict[str, Peer] = {"eager": lambda *inputs: partial(case.eager, *inputs)}
+    if "compile" in wanted:
+        torch.compiler.reset()
+        compiled = torch.compile(case.eager, dynamic=False)
+        available["compile"] = lambda *inputs: partial(compiled, *inputs)
+    if device.type == "cuda":
+        available |= case.peers
+    chosen = {name: peer for name, peer in available.items() if name in wanted}
+    return {"ditfuse": lambda *inputs: partial(case.fused, ditfuse, *inputs)} | chosen
+
+
+def relative_error(got: Any, expected: Any) -> float:
+    errors = [
+        torch.dist(a.float().view(b.shape), b.float()) / b.float().norm()
+        for a, b in zip(tensors(got), tensors(expected), strict=True)
+    ]
+    return float(torch.stack(errors).max())
+
+
+def measure(case: Case, options: argparse.Namespace) -> dict[str, Any]:
+    device = torch.device(options.device)
+    rows = min(case.rows, options.max_rows or case.rows)
+    with device:
+        first = case.inputs(rows)
+        expected = case.fused(ditfuse.reference, *first)
+        moved = sum(t.nbytes for t in tensors(first) + tensors(expected))
+        sets = [first] + [case.inputs(rows) for _ in range(timing.set_count(moved) - 1)]
+        tiny = case.inputs(case.tiny_rows)
+    floor = timing.floor_microseconds(moved, case.writes_only, device)
+    results: dict[str, Any] = {}
+    for name, prepare in contenders(case, options.peers, device).items():
+        try:
+            calls = [prepare(*inputs) for inputs in sets]
+            error = relative_error(calls[0](), expected)
+        except Exception as failure:
+            if name == "ditfuse":
+                raise
+            results[name] = {"unavailable": f"{type(failure).__name__}: {failure}"[:200]}
+            continue
+        if not error <= TOLERANCE.get(name, TOLERANCE["peers"]):
+            results[name] = {"wrong": error}
+            continue
+        time = timing.device_microseconds(calls, device)
+        results[name] = {
+            "device_us": time,
+            "floor_ratio": time / floor,
+            "peak_mb": timing.peak_megabytes(calls[0], device),
+            # A compiled function would be compiled again for the tiny shape.
+            "host_us": None if name == "compile" else timing.host_microseconds(prepare(*tiny), device),
+        }
+    name = case.name.replace(f" {case.rows}x", f" {rows}x")
+    return {"case": name, "moved_mb": moved / 1e6, "floor_us": floor, "results": results}
+
+
+def cell(result: dict[str, Any], key: str, digits: int = 1) -> str:
+    if "wrong" in result:
+        return "WRONG"
+    return "" if result.get(key) is None else f"{result[key]:.{digits}f}"
+
+
+def print_table(report: dict[str, Any]) -> None:
+    rows = report["cases"]
+    peers = [p for p in PEERS if any("unavailable" not in r["results"].get(p, {"unavailable": 1})
+                                     for r in rows)]  # fmt: skip
+    table = [["case", "floor", "ditfuse", "x floor", *peers, "host", "peak MB"]]
+    for row in rows:
+        ours = row["results"]["ditfuse"]
+        table.append(
+            [row["case"], f"{row['floor_us']:.1f}", cell(ours, "device_us")]
+            + [cell(ours, "floor_ratio", 2)]
+            + [cell(row["results"].get(peer, {}), "device_us") for peer in peers]
+            + [cell(ours, "host_us"), cell(ours, "peak_mb", 0)]
+        )
+    widths = [max(len(line[i]) for line in table) for i in range(len(table[0]))]
+    print(f"{report['device']}, PyTorch {report['torch']}; times in microseconds")
+    for label, *numbers in table:
+        cells = [text.rjust(width) for text, width in zip(numbers, widths[1:], strict=True)]
+        print(label.ljust(widths[0]), *cells, sep="  ")
+    print(f"Host time of F.rms_norm: {report['rms_norm_host_us']:.1f}")
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("filter", nargs="?", default="", help="a regular expression for case names")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--max-rows", type=int, help="shrinks larger cases; 4096 on the CPU")
+    parser.add_argument("--json", type=Path, help="writes every figure to this file")
+    parser.add_argument("--list", action="store_true", help="prints the case names")
+    options = parser.parse_args()
+    if options.device == "cpu" and options.max_rows is None:
+        options.max_rows = 4096
+    options.cases = [case for case in all_cases() if re.search(options.filter, case.name)]
+    if not options.cases:
+        parser.error(f"no case matches {options.filter!r}; --list shows them")
+    return options
+
+
+@torch.no_grad()
+def main() -> int:
+    options = parse_options()
+    if options.list:
+        print(*(case.name for case in options.cases), sep="\n")
+        return 0
+    device = torch.device(options.device)
+    with device:
+        x, weight = random(2, 4096), random(4096)
+    report: dict[str, Any] = {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
+        "torch": torch.__version__,
+        "rms_norm_host_us": timing.host_microseconds(
+            lambda: F.rms_norm(x, (4096,), weight, 1e-6), device
+        ),
+        "cases": [],
+    }
+    for number, case in enumerate(options.cases, 1):
+        print(f"[{number}/{len(options.cases)}] {case.name}", file=sys.stderr, flush=True)
+        report["cases"].append(measure(case, options))
+        if options.json:
+            options.json.write_text(json.dumps(report, indent=1))
+    print_table(report)
+    return int(any("wrong" in row["results"]["ditfuse"] for row in report["cases"]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,88 @@
+"""Device time, host time, peak memory and the copy floor."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+Call = Callable[[], Any]
+
+ROTATION_BYTES = 256 << 20  # several times any L2 cache
+MAX_SETS = 64
+
+
+def set_count(moved_bytes: int) -> int:
+    """How many sets of inputs to rotate through, so that a cache does not flatter."""
+    return min(max(-(-ROTATION_BYTES // moved_bytes), 2), MAX_SETS)
+
+
+def device_microseconds(calls: Sequence[Call], device: torch.device) -> float:
+    """The median time of a call, over replays of a CUDA graph that makes them all in turn."""
+    if device.type != "cuda":
+        return _median_microseconds(lambda: [call() for call in calls], 5) / len(calls)
+    calls[0]()
+    rounds = -(-8 // len(calls))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(rounds):
+            # Keeping the results makes every call of a round write to other memory.
+            results = [call() for call in calls]
+            del results
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(14)]
+    for event in events:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    milliseconds = [a.elapsed_time(b) for a, b in zip(events[2:], events[3:], strict=False)]
+    return float(statistics.median(milliseconds)) * 1e3 / (rounds * len(calls))
+
+
+def floor_microseconds(moved_bytes: int, writes_only: bool, device: torch.device) -> float:
+    """The faster of clone and neg over as many bytes, or fill_ for an op that only writes."""
+    count = max(moved_bytes // (2 if writes_only else 4), 1)
+    buffers = [
+        torch.randn(count, dtype=torch.bfloat16, device=device)
+        for _ in range(set_count(moved_bytes))
+    ]
+    if writes_only:
+        fills = [lambda b=b: b.fill_(1.5) for b in buffers]  # type: ignore[misc]
+        return device_microseconds(fills, device)
+    return min(
+        device_microseconds([b.clone for b in buffers], device),
+        device_microseconds([b.neg for b in buffers], device),
+    )
+
+
+def host_microseconds(call: Call, device: torch.device) -> float:
+    """Wall clock a call, for calls so small that the device never holds the host back."""
+    count = 400
+
+    def many() -> None:
+        for _ in range(count):
+            call()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+
+    return _median_microseconds(many, 7) / count
+
+
+def peak_megabytes(call: Call, device: torch.device) -> float | None:
+    """Device memory above what was in use before the call."""
+    if device.type != "cuda":
+        return None
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return (torch.cuda.max_memory_allocated() - before) / 1e6
+
+
+def _median_microseconds(run: Call, repeats: int) -> float:
+    run()
+    samples = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        run()
+        samples.append((time.perf_counter() - start) * 1e6)
+    return statistics.median(samples)

@@ -1,0 +1,161 @@
+#include "binding/call.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "gather/gather.h"
+
+namespace ditfuse {
+namespace {
+
+const View kAbsent;
+
+}  // namespace
+
+Call::Call(const char* op, const char* lead_name, const Tensor& lead)
+    : op_(op), lead_name_(lead_name), device_(Device::of(lead)) {
+  if (device_.is_cuda()) {
+    guard_.emplace(device_.index);
+    stream_ = current_stream(device_.index);
+  }
+}
+
+Layout Call::checked_layout(const char* name, const Tensor& tensor) const {
+  const Device device = Device::of(tensor);
+  if (device.type != device_.type || device.index != device_.index) {
+    fail(name, " must be on ", lead_name_, "'s device, ", device_.name(), ", got ", device.name());
+  }
+  Layout layout = layout_of(tensor);
+  if (layout.dtype != DType::kOther && !storage_holds(tensor, layout)) {
+    fail(name, " must have storage for its shape ", shape_text(layout.axes), ", got less");
+  }
+  return layout;
+}
+
+const View& Call::input(const char* name, const Tensor& tensor) {
+  return inputs_.at(input_count_++) = View{checked_layout(name, tensor), name};
+}
+
+const View& Call::floats(const char* name, const Tensor& tensor) {
+  const View& view = input(name, tensor);
+  if (!is_kernel_float(view.dtype)) {
+    fail(name, " must be float16, bfloat16 or float32, got ", info(view.dtype).name);
+  }
+  return view;
+}
+
+const View& Call::floats(const char* name, const OptionalTensor& tensor) {
+  return tensor ? floats(name, *tensor) : kAbsent;
+}
+
+const View& Call::integers(const char* name, const OptionalTensor& tensor) {
+  if (!tensor) return kAbsent;
+  const View& view = input(name, *tensor);
+  if (!is_integer(view.dtype)) fail(name, " must hold integers, got ", info(view.dtype).name);
+  return view;
+}
+
+void Call::require_same_shape(const View& view, const View& like) const {
+  if (view.present() && !view.same_shape(like)) {
+    fail(view.name, " must have ", like.name, "'s shape ", shape_text(like.axes), ", got ",
+         shape_text(view.axes));
+  }
+}
+
+void Call::require_vector(const View& view, int64_t size) const {
+  if (view.present() && (view.rank() != 1 || view.width() != size)) {
+    fail(view.name, " must have shape [", size, "], got ", shape_text(view.axes));
+  }
+}
+
+void Call::require_rows(const char* name, int64_t rows) const {
+  if (rows > kMaxRows) fail(name, " is limited to 2^31 - 1 rows, got ", rows);
+}
+
+void Call::require_eps(double eps) const {
+  if (!(eps >= 0) || std::isinf(eps)) fail("eps must be finite and not negative, got ", eps);
+}
+
+Result Call::result(DType dtype, Axes shape) {
+  Layout layout = Layout::contiguous(nullptr, dtype, std::move(shape));
+  OptionalTensor tensor = allocate(device_, layout);
+  // The Python functions turn this message into torch.OutOfMemoryError.
+  if (!tensor) fail("out of memory for ", info(dtype).name, shape_text(layout.axes));
+  layout.data = static_cast<char*>(tensor->mutable_data_ptr());
+  return {std::move(*tensor), std::move(layout), true};
+}
+
+Result Call::result(const char* name, const OptionalTensor& given, const Layout& like,
+                    std::initializer_list<const View*> replaces) {
+  if (!given) return result(like.dtype, like.axes);
+  given->mutable_data_ptr();  // gives a copy-on-write tensor storage of its own
+  Layout layout = checked_layout(name, *given);
+  if (layout.dtype != like.dtype) {
+    fail(name, " must be ", info(like.dtype).name, ", got ", info(layout.dtype).name);
+  }
+  if (!layout.same_shape(like)) {
+    fail(name, " must have shape ", shape_text(like.axes), ", got ", shape_text(layout.axes));
+  }
+  if (may_overlap_itself(layout)) {
+    fail(name, " must have one place in memory for each element, got strides that overlap");
+  }
+  for (const View& other : given_results_) {
+    if (may_overlap(layout, other)) fail(name, " must not overlap ", other.name, ", got an overlap");
+  }
+  given_results_.push_back({layout, name});
+
+  const bool clashes =
+      std::any_of(inputs_.begin(), inputs_.begin() + input_count_, [&](const View& input) {
+        const bool replaceable = std::count(replaces.begin(), replaces.end(), &input) > 0;
+        return !(replaceable && same_elements(layout, input)) && may_overlap(layout, input);
+      });
+  const bool addressable = layout.rows() > kMaxRows || layout.empty() || as_operand(layout);
+  if (!clashes && addressable) return {*given, std::move(layout), false};
+  Layout staged = scratch_like(layout);
+  copies_out_.emplace_back(*given, scratch_.back());
+  return {*given, std::move(staged), false};
+}
+
+// Whether a copy is needed can depend on the row count, so the copy inherits the limits that chose
+// the original's kernel, and with it the order of a reduction.
+Layout Call::scratch_like(const Layout& layout) {
+  Result scratch = result(layout.dtype, layout.axes);
+  scratch_.push_back(std::move(scratch.tensor));
+  const bool dense = layout.axes.empty() || layout.axis(-1).step == info(layout.dtype).size;
+  scratch.layout.alignment = dense ? std::min(scratch.layout.alignment, layout.alignment) : 1;
+  return std::move(scratch.layout);
+}
+
+Layout Call::gather(const Layout& source, Layout target) const {
+  launch(Gather::of(source, 1, target.data));
+  return target;
+}
+
+Layout Call::stream(const View& view, Result& scratch) {
+  if (view.width() == 1 || view.axis(-1).step == info(view.dtype).size) return view;
+  if (scratch.spare && scratch.layout.dtype == view.dtype) {
+    scratch.spare = false;
+    return gather(view, scratch.layout);
+  }
+  Result copy = result(view.dtype, view.axes);
+  scratch_.push_back(std::move(copy.tensor));
+  return gather(view, std::move(copy.layout));
+}
+
+Operand Call::operand(const Layout& layout) {
+  if (const auto direct = as_operand(layout)) return *direct;
+  Layout source = layout;
+  const bool repeats = layout.axis(-1).step == 0;
+  if (repeats) source.axes.back().size = 1;
+  Layout copy = gather(source, scratch_like(source));
+  if (repeats) copy.axes.back() = layout.axes.back();
+  return *as_operand(copy);
+}
+
+void Call::copy_out() const {
+  for (const auto& [target, source] : copies_out_) {
+    TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(target.get(), source.get(), 0));
+  }
+}
+
+}  // namespace ditfuse

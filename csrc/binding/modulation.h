@@ -1,0 +1,41 @@
+// The shapes that a gate, scale or shift may have beside an activation.
+#pragma once
+
+#include "binding/call.h"
+#include "common/modulation.h"
+
+namespace ditfuse {
+
+// What a 2-D operand means beside a [B, S, D] activation.
+enum class Matrix { kPerSample, kAmbiguous };
+
+struct ModulationLayouts {
+  std::optional<Layout> rows;
+  int64_t pick_step = 0;
+  std::optional<Layout> table;
+
+  Modulation operands(Call& call) const;
+};
+
+// Checks each modulation of one call against the activation and the index.
+class ModulationRules {
+ public:
+  ModulationRules(const Call& call, const View& activation, const View& index, Matrix matrix);
+
+  ModulationLayouts check(const View& rows, const View& table);
+  // Call after every check(), before any launch.
+  void require_index_used() const;
+  RowIndex index(Call& call) const;
+
+ private:
+  Layout broadcast(const View& view) const;
+  Layout choices(const View& view);
+
+  const Call& call_;
+  const View& activation_;
+  Matrix matrix_;
+  std::optional<Layout> index_;
+  const View* first_indexed_ = nullptr;
+};
+
+}  // namespace ditfuse

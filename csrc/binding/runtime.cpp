@@ -1,0 +1,61 @@
+#include "binding/runtime.h"
+
+#include <dlfcn.h>
+#include <torch/csrc/stable/accelerator.h>
+#include <torch/csrc/stable/c/shim.h>
+
+#include <array>
+#include <mutex>
+#include <stdexcept>
+
+#include "common/cpu.h"
+
+namespace ditfuse {
+namespace {
+
+using GetStream = AOTITorchError (*)(int32_t, void**);
+
+// Looked up at run time, so that the extension also loads beside a CPU-only PyTorch.
+GetStream stream_getter() {
+  static const auto getter = [] {
+    void* const library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    void* const symbol = library ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
+    return reinterpret_cast<GetStream>(symbol);
+  }();
+  return getter;
+}
+
+CudaSupport probe([[maybe_unused]] int device) {
+#if DITFUSE_CUDA
+  if (!stream_getter()) return {"this PyTorch has no CUDA support; install one that has"};
+  const torch::stable::accelerator::DeviceGuard guard(device);
+  return probe_cuda();
+#else
+  return {"this is a CPU-only build; reinstall ditfuse without DITFUSE_CPU_ONLY"};
+#endif
+}
+
+}  // namespace
+
+const CudaSupport& cuda_support(int device) {
+  constexpr int kMaxDevices = 128;  // PyTorch's device index is a signed byte
+  static std::array<std::once_flag, kMaxDevices> probed;
+  static std::array<CudaSupport, kMaxDevices> support;
+  std::call_once(probed.at(device), [device] { support[device] = probe(device); });
+  return support[device];
+}
+
+Stream current_stream(int device) {
+  const CudaSupport& support = cuda_support(device);
+  if (!support.problem.empty()) throw std::runtime_error("ditfuse: " + support.problem);
+  void* handle = nullptr;
+  TORCH_ERROR_CODE_CHECK(stream_getter()(device, &handle));
+  return {handle, support.overlaps_launches};
+}
+
+void run_on_threads(int64_t count, int64_t grain, void (*work)(int64_t, int64_t, void*),
+                    void* context) {
+  TORCH_ERROR_CODE_CHECK(torch_parallel_for(0, count, grain, work, context));
+}
+
+}  // namespace ditfuse

@@ -1,0 +1,57 @@
+// A tensor's shape and strides as plain data, and the questions that bindings ask of them.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "common/operand.h"
+
+namespace ditfuse {
+
+struct Axis {
+  int64_t size;
+  int64_t step;  // bytes
+
+  bool operator==(const Axis& other) const { return size == other.size && step == other.step; }
+};
+
+using Axes = std::vector<Axis>;
+
+struct Layout {
+  char* data = nullptr;
+  DType dtype = DType::kOther;
+  Axes axes;
+  // Counts the strides of axes of size 1 too: one row must get the kernel that many rows get.
+  int alignment = 16;
+
+  static Layout of(char* data, DType dtype, Axes axes);
+  static Layout contiguous(char* data, DType dtype, Axes axes);
+
+  int64_t rank() const { return static_cast<int64_t>(axes.size()); }
+  const Axis& axis(int64_t index) const { return axes[index < 0 ? index + rank() : index]; }
+  int64_t size(int64_t index) const { return axis(index).size; }
+  int64_t width() const { return axes.empty() ? 1 : axes.back().size; }
+  int64_t rows() const;
+  bool empty() const { return rows() == 0 || width() == 0; }
+  bool is_contiguous() const;
+  bool same_shape(const Layout& other) const;
+  int64_t extent() const;  // bytes from the first element to the end of the last
+
+  Layout without_axis(int64_t index) const;
+  Layout as_column() const;  // one row of one column for each element
+  Layout as_one_row() const;  // for contiguous layouts
+};
+
+// PyTorch's broadcasting of `layout` to exactly the sizes of `shape`, if there is one.
+std::optional<Layout> broadcast_to(const Layout& layout, const Axes& shape);
+
+// The last axis becomes the columns. Empty when the others need more jumps than an Operand holds.
+std::optional<Operand> as_operand(const Layout& layout);
+
+// These two answer false only when that is certain.
+bool may_overlap(const Layout& a, const Layout& b);
+bool may_overlap_itself(const Layout& layout);
+
+bool same_elements(const Layout& a, const Layout& b);
+
+}  // namespace ditfuse

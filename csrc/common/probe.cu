@@ -1,0 +1,40 @@
+#include <cuda_runtime.h>
+
+#include "common/stream.h"
+
+namespace ditfuse {
+namespace {
+
+__global__ void probe_kernel() {}
+
+std::string describe(cudaError_t error) {
+  const std::string cause = cudaGetErrorString(error);
+  int device = 0;
+  cudaDeviceProp card{};
+  const bool lacks_code = error == cudaErrorNoKernelImageForDevice ||
+                          error == cudaErrorInvalidDeviceFunction ||
+                          error == cudaErrorUnsupportedPtxVersion;
+  if (lacks_code && cudaGetDevice(&device) == cudaSuccess &&
+      cudaGetDeviceProperties(&card, device) == cudaSuccess) {
+    return "this build has no kernels for the " + std::string(card.name) + " (" + cause +
+           "); reinstall ditfuse with TORCH_CUDA_ARCH_LIST=" + std::to_string(card.major) + "." +
+           std::to_string(card.minor);
+  }
+  return "the driver cannot run this CUDA " + std::to_string(CUDART_VERSION / 1000) + " build (" +
+         cause + "); update the driver, or reinstall ditfuse with a CUDA toolkit that it supports";
+}
+
+}  // namespace
+
+CudaSupport probe_cuda() {
+  cudaFuncAttributes attributes{};
+  const cudaError_t error = cudaFuncGetAttributes(&attributes, probe_kernel);
+  if (error != cudaSuccess) {
+    cudaGetLastError();
+    return {describe(error), false};
+  }
+  // The code decides, not the card: code built for an older one has no wait in it.
+  return {"", attributes.ptxVersion >= 90};
+}
+
+}  // namespace ditfuse

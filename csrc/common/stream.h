@@ -1,0 +1,21 @@
+// What a CUDA launcher needs to know, without CUDA's headers.
+#pragma once
+
+#include <string>
+
+namespace ditfuse {
+
+struct Stream {
+  void* handle;
+  bool overlaps_launches;  // programmatic dependent launch, from sm_90 on
+};
+
+struct CudaSupport {
+  std::string problem;  // empty when this build's kernels run on the device
+  bool overlaps_launches = false;
+};
+
+// Asks the driver about the current device.
+CudaSupport probe_cuda();
+
+}  // namespace ditfuse

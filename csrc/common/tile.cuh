@@ -1,0 +1,164 @@
+// The CUDA tiles. `lanes` threads share a run of columns that starts at `begin`, and take turns
+// within it so that their accesses coalesce. The interface is described in tile.h.
+#pragma once
+
+#include <string>
+
+#include "common/pack.cuh"
+#include "common/tile.h"
+
+namespace ditfuse {
+
+// Which columns a thread holds: kRuns runs of kRun neighbours.
+template <int kRun, int kRuns>
+class TileShape {
+ public:
+  static constexpr int kSize = kRun * kRuns;
+  using Values = Floats<kSize>;
+
+  DITFUSE_DEVICE TileShape(int64_t begin, int64_t width, int lane, int lanes)
+      : first_(begin + lane * kRun),
+        pitch_(lanes * kRun),
+        remaining_(static_cast<int>(min(width - first_, int64_t{1} << 30))) {}
+
+  DITFUSE_DEVICE int64_t column(int i) const { return first_ + (i / kRun * pitch_ + i % kRun); }
+
+  template <class F>
+  DITFUSE_DEVICE void each(F&& f) const {
+    DITFUSE_UNROLL
+    for (int i = 0; i < kSize; ++i) f(i);
+  }
+
+  template <class F>
+  DITFUSE_DEVICE float sum(F&& f) const {
+    float total = 0.0f;
+    DITFUSE_UNROLL
+    for (int run = 0; run < kRuns; ++run) {
+      float part = 0.0f;
+      DITFUSE_UNROLL
+      for (int i = 0; i < kRun; ++i) part = f(run * kRun + i, part);
+      total += holds(run) ? part : 0.0f;
+    }
+    return total;
+  }
+
+ protected:
+  DITFUSE_DEVICE bool holds(int run) const { return run * pitch_ < remaining_; }
+
+  // Calls f(run, address) for the runs within the row.
+  template <class F>
+  DITFUSE_DEVICE void each_address(char* data, int64_t step, F&& f) const {
+    char* const first = data + first_ * step;
+    const int64_t pitch = pitch_ * step;
+    DITFUSE_UNROLL
+    for (int run = 0; run < kRuns; ++run) {
+      if (holds(run)) f(run, first + run * pitch);
+    }
+  }
+
+ private:
+  int64_t first_;
+  int pitch_;
+  int remaining_;
+};
+
+// For operands that pass `packable`: kPacks vectors of kCount elements of type T.
+template <class T, int kCount, int kPacks>
+class PackedTile : public TileShape<kCount, kPacks> {
+  using Shape = TileShape<kCount, kPacks>;
+
+  template <class U>
+  struct Packs {
+    Pack<U, kCount> packs[kPacks];
+    DITFUSE_DEVICE float operator[](int i) const { return packs[i / kCount][i % kCount]; }
+  };
+
+  struct Repeated {
+    float value;
+    DITFUSE_DEVICE float operator[](int) const { return value; }
+  };
+
+  template <class U, Reuse kReuse>
+  DITFUSE_DEVICE Packs<U> read(const Span& span) const {
+    Packs<U> result;
+    this->each_address(span.data, sizeof(U), [&](int pack, const char* address) {
+      result.packs[pack].template load<kReuse>(address);
+    });
+    return result;
+  }
+
+ public:
+  using Shape::Shape;
+
+  static std::string name() {
+    return std::string(info(kDTypeOf<T>).name) + "/" + std::to_string(kPacks) + "x" +
+           std::to_string(kCount * sizeof(T)) + "B";
+  }
+
+  DITFUSE_DEVICE Packs<T> fetch(const Span& span) const { return read<T, Reuse::kOnce>(span); }
+
+  // The branch is uniform, and saves compiling a kernel for each mix of dtypes.
+  template <class F>
+  DITFUSE_DEVICE void visit(const Span& span, F&& f) const {
+    if (span.step == 0) {
+      f(Repeated{load_float(span.data, span.dtype)});
+    } else if (std::is_same_v<T, float> || span.dtype == DType::kFloat32) {
+      f(read<float, Reuse::kOften>(span));
+    } else {
+      f(read<T, Reuse::kOften>(span));
+    }
+  }
+
+  DITFUSE_DEVICE void prefetch(const Span& span) const {
+    this->each_address(span.data, static_cast<int>(span.step), [](int, const char* address) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+    });
+  }
+
+  DITFUSE_DEVICE void store(const Span& span, const typename Shape::Values& values) const {
+    this->each_address(span.data, sizeof(T), [&](int pack, char* address) {
+      Pack<T, kCount>::store(address, values.values + pack * kCount);
+    });
+  }
+};
+
+// For any width, strides, alignment and mix of dtypes: kCount single elements.
+template <int kCount>
+class StridedTile : public TileShape<1, kCount> {
+  using Shape = TileShape<1, kCount>;
+
+ public:
+  using Shape::Shape;
+
+  static std::string name() { return "strided"; }
+
+  DITFUSE_DEVICE Floats<kCount> fetch(const Span& span) const {
+    Floats<kCount> values = {};
+    with_float_type(span.dtype, [&](auto type) {
+      using T = decltype(type);
+      T raw[kCount] = {};
+      this->each_address(span.data, span.step,
+                         [&](int i, const char* address) { raw[i] = load<T>(address); });
+      this->each([&](int i) { values[i] = widen(raw[i]); });
+    });
+    return values;
+  }
+
+  template <class F>
+  DITFUSE_DEVICE void visit(const Span& span, F&& f) const {
+    f(fetch(span));
+  }
+
+  DITFUSE_DEVICE void prefetch(const Span&) const {}
+
+  DITFUSE_DEVICE void store(const Span& span, const Floats<kCount>& values) const {
+    with_float_type(span.dtype, [&](auto type) {
+      using T = decltype(type);
+      this->each_address(span.data, span.step, [&](int i, char* address) {
+        *reinterpret_cast<T*>(address) = narrow<T>(values[i]);
+      });
+    });
+  }
+};
+
+}  // namespace ditfuse

@@ -1,0 +1,55 @@
+// Ops with no reduction, on CUDA. A Program supplies rows, width, packable(count) and
+// operator()(tile, row).
+#pragma once
+
+#include "common/launch.cuh"
+#include "common/tile.cuh"
+#include "map/plan.h"
+
+namespace ditfuse {
+
+struct MapGrid {
+  Divisor by_segments;
+  uint32_t segments;
+};
+
+template <class Program, class Tile>
+__global__ void __launch_bounds__(512)
+    map_kernel(const __grid_constant__ Program program, MapGrid grid) {
+  const uint32_t row_block = grid.by_segments.divide(blockIdx.x);
+  const uint32_t segment = blockIdx.x - row_block * grid.segments;
+  const uint32_t row = row_block * blockDim.y + threadIdx.y;
+  const int64_t begin = int64_t{segment} * (blockDim.x * Tile::kSize);
+  const Tile tile(begin, program.width, threadIdx.x, blockDim.x);
+  wait_for_previous_kernel();
+  if (row < program.rows) program(tile, row);
+}
+
+template <class Tile, class Program>
+void launch_map_kernel(const Program& program, const Stream& stream) {
+  const MapPlan plan = plan_map(program.width, Tile::kSize);
+  const int rows = rows_per_block(plan.lanes);
+  const MapGrid grid{Divisor::of(plan.segments), static_cast<uint32_t>(plan.segments)};
+  launch(cuda_variant<Program, Tile>, map_kernel<Program, Tile>,
+         ceil_div(program.rows, rows) * plan.segments, dim3(plan.lanes, rows), stream, program,
+         grid);
+}
+
+template <class Program>
+void launch_map(const Program& program, DType dtype, const Stream& stream) {
+  if (!program.packable(4)) return launch_map_kernel<StridedTile<16>>(program, stream);
+  with_float_type(dtype, [&](auto type) {
+    using T = decltype(type);
+    if constexpr (std::is_same_v<T, BFloat16>) {  // TUNE
+      if (tune[2] == 1) return launch_map_kernel<PackedTile<T, 8, 1>>(program, stream);
+      if (tune[2] == 2) return launch_map_kernel<PackedTile<T, 8, 4>>(program, stream);
+      if (tune[2] == 3) return launch_map_kernel<PackedTile<T, 4, 4>>(program, stream);
+    }
+    if constexpr (sizeof(T) == 2) {
+      if (!program.packable(8)) return launch_map_kernel<PackedTile<T, 4, 4>>(program, stream);
+    }
+    launch_map_kernel<PackedTile<T, 16 / sizeof(T), 2>>(program, stream);
+  });
+}
+
+}  // namespace ditfuse

@@ -1,0 +1,18 @@
+#include "ops/rope/rope.h"
+#include "row/engine_cpu.h"
+
+namespace ditfuse {
+
+void run_cpu(const Rope& rope) {
+  cpu_variant<Rope>.count_launch();
+  for (const RopeSide& side : rope.sides) {
+    if (side.rows() == 0) continue;
+    const int64_t width = int64_t{rope.head_size} * (side.across_heads ? side.heads : 1);
+    parallel_for(side.rows(), width, [&](int64_t row) {
+      CpuTeam team;
+      rope.run_row(team, side, static_cast<uint32_t>(row), true);
+    });
+  }
+}
+
+}  // namespace ditfuse

@@ -1,0 +1,72 @@
+// The CUDA threads that share a row: part of a warp, or a whole block.
+#pragma once
+
+#include "common/lanes.h"
+#include "common/tile.cuh"
+
+namespace ditfuse {
+
+// Sums over `lanes` neighbouring threads, a power of two. The whole warp must call it.
+DITFUSE_DEVICE float sum_in_warp(float value, int lanes) {
+  DITFUSE_UNROLL
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const float other = __shfl_xor_sync(0xffffffffu, value, distance);
+    if (distance < lanes) value += other;
+  }
+  return value;
+}
+
+// Sums over the blockDim.x threads of a row. A thread may call it twice: each call has its own
+// shared memory, which saves a barrier between them.
+class Reducer {
+ public:
+  using Total = float;
+
+  DITFUSE_DEVICE float sum(float value) {
+    __shared__ float warp_sums[2][kWarp];
+    const int lanes = blockDim.x;
+    value = sum_in_warp(value, lanes);
+    if (lanes <= kWarp) return value;
+    float* const sums = warp_sums[calls_++];
+    const int lane = threadIdx.x % kWarp;
+    if (lane == 0) sums[threadIdx.x / kWarp] = value;
+    __syncthreads();
+    return sum_in_warp(lane < lanes / kWarp ? sums[lane] : 0.0f, kWarp);
+  }
+
+ private:
+  int calls_ = 0;
+};
+
+// Holds the whole row in registers.
+template <class TileType>
+struct HoldingTeam : Reducer {
+  using Tile = TileType;
+  static constexpr bool kHoldsRow = true;
+
+  DITFUSE_DEVICE bool fits(int64_t) const { return true; }
+
+  template <class F>
+  DITFUSE_DEVICE void each_tile(int64_t width, F&& f) const {
+    f(Tile(0, width, threadIdx.x, blockDim.x));
+  }
+};
+
+// Walks along a row of any width.
+template <class TileType>
+struct LoopingTeam : Reducer {
+  using Tile = TileType;
+  using Total = double;  // keeps the error independent of the width
+  static constexpr bool kHoldsRow = false;
+
+  DITFUSE_DEVICE bool fits(int64_t width) const { return width <= blockDim.x * Tile::kSize; }
+
+  template <class F>
+  DITFUSE_DEVICE void each_tile(int64_t width, F&& f) const {
+    for (int64_t begin = 0; begin < width; begin += blockDim.x * Tile::kSize) {
+      f(Tile(begin, width, threadIdx.x, blockDim.x));
+    }
+  }
+};
+
+}  // namespace ditfuse

@@ -1,0 +1,26 @@
+"""Fused kernels for everything between the matrix products of diffusion transformers."""
+
+from ditfuse import _extension, nn, reference
+from ditfuse.ops.activation import gelu, gelu_mul, silu_mul
+from ditfuse.ops.norm import fused_norm_scale_shift, fused_scale_residual_norm_scale_shift, rmsnorm
+from ditfuse.ops.patch import patch_embed
+from ditfuse.ops.residual import residual_gate_add
+from ditfuse.ops.rope import qk_norm_rope
+from ditfuse.ops.timestep import timestep_embedding
+
+__version__: str = _extension.native.version
+
+__all__ = [
+    "fused_norm_scale_shift",
+    "fused_scale_residual_norm_scale_shift",
+    "gelu",
+    "gelu_mul",
+    "nn",
+    "patch_embed",
+    "qk_norm_rope",
+    "reference",
+    "residual_gate_add",
+    "rmsnorm",
+    "silu_mul",
+    "timestep_embedding",
+]

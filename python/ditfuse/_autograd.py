@@ -1,0 +1,71 @@
+"""The autograd layer of the public ops. Gradients come from differentiating the reference."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def needs_gradient(arguments: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(
+        isinstance(argument, Tensor) and argument.requires_grad for argument in arguments
+    )
+
+
+def is_transformed() -> bool:
+    """Whether forward-mode AD or a torch.func transform is on, which only plain ops can serve."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def refuse_gradient(op: str) -> RuntimeError:
+    return RuntimeError(
+        f"ditfuse.{op}: out= does not support automatic differentiation, "
+        "but one of the arguments requires grad"
+    )
+
+
+def below_autograd(op: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op(*arguments)
+
+
+class ReferenceGradient(torch.autograd.Function):
+    """Runs the kernel forward and saves only the inputs; backward runs the reference again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, op: Callable[..., Any], reference: Callable[..., Any], *arguments: Any
+    ) -> Any:
+        ctx.reference = reference
+        ctx.others = [None if isinstance(a, Tensor) else a for a in arguments]
+        ctx.save_for_backward(*(a if isinstance(a, Tensor) else None for a in arguments))
+        return below_autograd(op, arguments)
+
+    @staticmethod
+    def backward(ctx: Any, *result_gradients: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = [i for i, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
+        arguments = [
+            other if saved is None else saved
+            for saved, other in zip(ctx.saved_tensors, ctx.others, strict=True)
+        ]
+        differentiable_again = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Views are new graph nodes, so a tensor passed twice gets each partial gradient once.
+            for i in wanted:
+                arguments[i] = arguments[i].view_as(arguments[i])
+            results = ctx.reference(*arguments)
+        results = results if isinstance(results, tuple) else (results,)
+        used = [i for i, result in enumerate(results) if result.requires_grad]
+        gradients: dict[int, Tensor | None] = {}
+        if used:
+            found = torch.autograd.grad(
+                [results[i] for i in used],
+                [arguments[i] for i in wanted],
+                [result_gradients[i] for i in used],
+                create_graph=differentiable_again,
+                allow_unused=True,
+            )
+            gradients = dict(zip(wanted, found, strict=True))
+        return (None, None, *(gradients.get(i) for i in range(len(arguments))))

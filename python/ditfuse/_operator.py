@@ -1,0 +1,184 @@
+"""Gives a native op what every op has: a fake, gradients, a fallback, and a short eager path."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch._C import _any_requires_grad  # type: ignore[attr-defined]
+from torch.autograd.graph import increment_version
+from torch.compiler import is_compiling
+
+from ditfuse._autograd import (
+    ReferenceGradient,
+    below_autograd,
+    is_transformed,
+    needs_gradient,
+    refuse_gradient,
+)
+from ditfuse._checks import Checks
+from ditfuse._extension import kernel_devices, serves
+
+LIBRARY = torch.library.Library("ditfuse", "FRAGMENT")
+
+
+def _overload(name: str) -> Any:
+    return getattr(torch.ops.ditfuse, name).default
+
+
+class _Entry(ABC):
+    """One schema, in its public and its private form.
+
+    A subclass says how to run it without a kernel: `fake` checks the arguments and allocates the
+    results, `reference` computes them, and `autograd` is the layer above the kernel.
+    """
+
+    def __init__(self, name: str, float64_is_native: bool) -> None:
+        self.public = _overload(name)
+        self._private = _overload(f"_{name}")._op
+        schema = self.public._schema.arguments
+        self._names = tuple(a.name for a in schema)
+        self._defaults = tuple(a.default_value for a in schema)
+        self._written = tuple(i for i, a in enumerate(schema) if a.alias_info is not None)
+        self._float64_is_native = float64_is_native
+        for registered in (name, f"_{name}"):
+            torch.library.register_fake(
+                f"ditfuse::{registered}", self._with_defaults(self.fake), lib=LIBRARY
+            )
+        LIBRARY.impl(name, self._with_defaults(self.autograd), "Autograd")
+
+    @abstractmethod
+    def fake(self, *arguments: Any) -> Any: ...
+
+    @abstractmethod
+    def reference(self, *arguments: Any) -> Any: ...
+
+    @abstractmethod
+    def autograd(self, *arguments: Any) -> Any: ...
+
+    def _with_defaults(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        # The dispatcher drops trailing arguments that equal their defaults.
+        return lambda *arguments: function(*arguments, *self._defaults[len(arguments) :])
+
+    def call(self, *arguments: Any) -> Any:
+        """Takes every argument of the schema, in order."""
+        try:
+            # The common case skips the Python autograd layer, which costs more than the launch.
+            if (
+                not is_compiling()
+                and getattr(arguments[0], "device", None) in kernel_devices
+                and not (is_grad_enabled() and _any_requires_grad(*arguments))
+                and not is_transformed()
+            ):
+                results = self._private(*arguments)
+                if self._written:
+                    increment_version(self._outs(arguments))
+                return results
+            if self._has_kernel(arguments):
+                return self.public(*arguments)
+        except RuntimeError as error:
+            if self._has_kernel(arguments):
+                self._raise_if_out_of_memory(error, arguments)
+                raise
+        return self.reference(*arguments)
+
+    def _outs(self, arguments: Sequence[Any]) -> list[Tensor]:
+        return [arguments[i] for i in self._written if arguments[i] is not None]
+
+    def _has_kernel(self, arguments: Sequence[Any]) -> bool:
+        if not isinstance(arguments[0], Tensor) or not serves(arguments[0].device):
+            return False
+        if not is_compiling() and is_transformed():
+            return False
+        for argument in arguments:
+            if argument is torch.float64:
+                return False
+            is_float64 = isinstance(argument, Tensor) and argument.dtype == torch.float64
+            if is_float64 and not self._float64_is_native:
+                return False
+        return True
+
+    def _raise_if_out_of_memory(self, error: RuntimeError, arguments: Sequence[Any]) -> None:
+        # The stable ABI loses the type and the text of PyTorch's own error.
+        if not is_compiling() and ": out of memory for " in str(error):
+            raise torch.OutOfMemoryError(f"{error} on {arguments[0].device}") from None
+
+
+class Operator(_Entry):
+    """An op that returns new tensors.
+
+    `fake` checks the arguments and returns empty results; `reference` computes them in plain
+    PyTorch. Both take the schema's arguments.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        fake: Callable[..., Any],
+        reference: Callable[..., Any],
+        *,
+        float64_is_native: bool = False,
+    ) -> None:
+        self.name = name
+        self._fake = fake
+        self._reference = reference
+        super().__init__(name, float64_is_native)
+
+    def fake(self, *arguments: Any) -> Any:
+        return self._fake(*arguments)
+
+    def reference(self, *arguments: Any) -> Any:
+        self._fake(*arguments)
+        return self._reference(*arguments)
+
+    def autograd(self, *arguments: Any) -> Any:
+        if is_transformed():
+            return self.reference(*arguments)
+        if needs_gradient(arguments):
+            return ReferenceGradient.apply(self.public, self._reference, *arguments)
+        return below_autograd(self.public, arguments)
+
+
+class OutOperator(_Entry):
+    """The `_out` form of an Operator: the same arguments, with the results' tensors among them."""
+
+    def __init__(self, functional: Operator) -> None:
+        name = f"{functional.name}_out"
+        self._functional = functional
+        super().__init__(name, float64_is_native=False)
+        LIBRARY.impl(name, self._with_defaults(self._count_version), "ADInplaceOrView")
+
+    def _pair_with_outs(
+        self, compute: Callable[..., Any], arguments: Sequence[Any]
+    ) -> list[tuple[Tensor, Tensor]]:
+        results = compute(*(a for i, a in enumerate(arguments) if i not in self._written))
+        results = results if isinstance(results, tuple) else (results,)
+        checks = Checks(self._functional.name, self._names[0], arguments[0])
+        pairs = []
+        for i, result in zip(self._written, results, strict=True):
+            if arguments[i] is not None:
+                checks.out(self._names[i], arguments[i], result)
+                pairs.append((arguments[i], result))
+        return pairs
+
+    def fake(self, *arguments: Any) -> None:
+        self._pair_with_outs(self._functional.fake, arguments)
+
+    def reference(self, *arguments: Any) -> None:
+        if needs_gradient(arguments):
+            raise refuse_gradient(self._functional.name)
+        for out, result in self._pair_with_outs(self._functional.reference, arguments):
+            out.copy_(result)
+
+    def autograd(self, *arguments: Any) -> None:
+        if is_transformed():
+            return self.reference(*arguments)
+        if needs_gradient(arguments):
+            raise refuse_gradient(self._functional.name)
+        below_autograd(self.public, arguments)
+
+    def _count_version(self, *arguments: Any) -> None:
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            self.public(*arguments)
+        increment_version(self._outs(arguments))

@@ -1,0 +1,32 @@
+"""Turns the Python functions' strings and `out` pairs into the ops' arguments."""
+
+from torch import Tensor
+
+from ditfuse._checks import result_like
+
+OutPair = tuple[Tensor | None, Tensor | None]
+
+
+def is_rms(op: str, norm_type: str) -> bool:
+    if norm_type == "rms":
+        return True
+    if norm_type == "layer":
+        return False
+    raise ValueError(f"ditfuse.{op}: norm_type must be 'layer' or 'rms', got {norm_type!r}")
+
+
+def norm_name(rms: bool) -> str:
+    return "rms" if rms else "layer"
+
+
+def complete_pair(op: str, out: OutPair, first: Tensor, second: Tensor | None) -> OutPair:
+    """Allocates the results for which the caller passed None."""
+    if not isinstance(out, (tuple, list)) or len(out) != 2:
+        raise ValueError(
+            f"ditfuse.{op}: out must be a pair of tensors, either of which may be None, "
+            f"got {type(out).__name__}"
+        )
+    return (
+        result_like(first) if out[0] is None else out[0],
+        result_like(second) if out[1] is None and second is not None else out[1],
+    )

@@ -1,0 +1,145 @@
+"""Modules that load the state dicts of the ones they replace."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from ditfuse.ops.norm import rmsnorm
+from ditfuse.ops.patch import patch_embed
+from ditfuse.ops.timestep import timestep_embedding
+
+__all__ = ["PatchEmbed", "RMSNorm", "Timesteps"]
+
+
+class RMSNorm(nn.Module):
+    """Replaces `torch.nn.RMSNorm` over one axis, and its namesakes in diffusers and transformers.
+
+    `eps=None` means float32's machine epsilon, as it does to PyTorch for these dtypes.
+    """
+
+    def __init__(
+        self,
+        dim: int | Sequence[int],
+        eps: float | None = 1e-6,
+        elementwise_affine: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        shape = (dim,) if isinstance(dim, int) else tuple(dim)
+        if len(shape) != 1:
+            raise ValueError(f"ditfuse.nn.RMSNorm: dim must be one axis, got {list(shape)}")
+        self.dim = shape[0]
+        self.eps = torch.finfo(torch.float32).eps if eps is None else eps
+        weight = torch.ones(shape, device=device, dtype=dtype)
+        self.weight: nn.Parameter | None
+        self.register_parameter("weight", nn.Parameter(weight) if elementwise_affine else None)
+
+    def reset_parameters(self) -> None:
+        if self.weight is not None:
+            nn.init.ones_(self.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.weight is None and x.shape[-1] != self.dim:
+            raise ValueError(f"ditfuse.nn.RMSNorm: x must end in {self.dim}, got {list(x.shape)}")
+        return rmsnorm(x, self.weight, eps=self.eps)
+
+    def extra_repr(self) -> str:
+        return f"{self.dim}, eps={self.eps}, elementwise_affine={self.weight is not None}"
+
+
+class Timesteps(nn.Module):
+    """Replaces diffusers' `Timesteps`."""
+
+    def __init__(
+        self,
+        num_channels: int,
+        flip_sin_to_cos: bool = False,
+        downscale_freq_shift: float = 0.0,
+        scale: float = 1.0,
+        max_period: float = 10000,
+    ) -> None:
+        super().__init__()
+        self.num_channels = num_channels
+        self.flip_sin_to_cos = flip_sin_to_cos
+        self.downscale_freq_shift = downscale_freq_shift
+        self.scale = scale
+        self.max_period = max_period
+
+    def forward(self, timesteps: Tensor) -> Tensor:
+        return timestep_embedding(
+            timesteps,
+            self.num_channels,
+            self.flip_sin_to_cos,
+            self.downscale_freq_shift,
+            self.scale,
+            self.max_period,
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self.num_channels}, flip_sin_to_cos={self.flip_sin_to_cos}"
+
+
+def _is_plain(module: nn.Module) -> bool:
+    """Whether calling the module would do no more than convolve with its weight and bias."""
+    return (
+        type(module) in (nn.Conv2d, nn.Conv3d)
+        and "forward" not in module.__dict__
+        and not (module._forward_hooks or module._forward_pre_hooks)
+        and not (module._backward_hooks or module._backward_pre_hooks)
+        and not (torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+    )
+
+
+class PatchEmbed(nn.Module):
+    """Patch rows, images or videos to tokens, with the convolution held as `proj`.
+
+    A `patch_size` of one or two numbers makes `proj` a Conv2d, and one of three a Conv3d. Once
+    `proj` is wrapped or hooked (LoRA, offloading), it is called, as the convolution that it is.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        embed_dim: int,
+        patch_size: int | Sequence[int],
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        patch = (patch_size,) * 2 if isinstance(patch_size, int) else tuple(patch_size)
+        if len(patch) not in (2, 3):
+            raise ValueError(
+                f"ditfuse.nn.PatchEmbed: patch_size must have 2 or 3 axes, got {list(patch)}"
+            )
+        self.patch_shape = (in_channels, *patch)
+        convolution = nn.Conv2d if len(patch) == 2 else nn.Conv3d
+        self.proj = convolution(
+            in_channels,
+            embed_dim,
+            patch,  # type: ignore[arg-type]
+            stride=patch,  # type: ignore[arg-type]
+            bias=bias,
+            device=device,
+            dtype=dtype,
+        )
+        self.register_load_state_dict_pre_hook(_accept_bare_convolution)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if _is_plain(self.proj):
+            return patch_embed(x, self.proj.weight, self.proj.bias)
+        images = x.unflatten(1, self.patch_shape) if x.dim() == 2 else x
+        tokens: Tensor = self.proj(images).flatten(2).transpose(1, 2).contiguous()
+        return tokens.squeeze(1) if x.dim() == 2 else tokens
+
+
+def _accept_bare_convolution(
+    module: nn.Module, state: dict[str, Tensor], prefix: str, *unused: object
+) -> None:
+    """Wan's patch embedding is the convolution itself, so its keys have no `proj.`."""
+    for name in ("weight", "bias"):
+        if prefix + name in state and f"{prefix}proj.{name}" not in state:
+            state[f"{prefix}proj.{name}"] = state.pop(prefix + name)

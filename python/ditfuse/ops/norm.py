@@ -1,0 +1,170 @@
+"""RMSNorm and the fused norms."""
+
+from torch import Tensor
+
+from ditfuse import reference
+from ditfuse._checks import Checks, result_like
+from ditfuse._operator import Operator, OutOperator
+from ditfuse._options import OutPair, complete_pair, is_rms, norm_name
+
+Maybe = Tensor | None
+
+_PLAIN = "fused_norm_scale_shift"
+_GATED = "fused_scale_residual_norm_scale_shift"
+
+
+def _check_norm(op: str, name: str, x: Tensor, weight: Maybe, bias: Maybe, eps: float) -> Checks:
+    checks = Checks(op, name, x)
+    checks.floats(**{name: x}, weight=weight, bias=bias)
+    if x.dim() == 0:
+        checks.fail(f"{name} must have at least one axis, got []")
+    checks.eps(eps)
+    checks.shape("weight", weight, x.shape[-1:])
+    checks.shape("bias", bias, x.shape[-1:])
+    return checks
+
+
+def _rmsnorm_fake(input: Tensor, weight: Maybe, eps: float) -> Tensor:
+    _check_norm("rmsnorm", "input", input, weight, None, eps)
+    return result_like(input)
+
+
+_rmsnorm = Operator(
+    "rmsnorm", _rmsnorm_fake, lambda input, weight, eps: reference.rmsnorm(input, weight, eps=eps)
+)
+_rmsnorm_out = OutOperator(_rmsnorm)
+
+
+def rmsnorm(input: Tensor, weight: Maybe = None, *, eps: float = 1e-6, out: Maybe = None) -> Tensor:
+    """`input / sqrt(mean(input²) + eps) * weight` over the last axis, in input's dtype."""
+    if out is None:
+        return _rmsnorm.call(input, weight, eps)
+    _rmsnorm_out.call(input, weight, eps, out)
+    return out
+
+
+def _plain_fake(
+    x: Tensor, weight: Maybe, bias: Maybe, scale: Maybe, shift: Maybe, rms: bool, eps: float,
+    scale_table: Maybe, shift_table: Maybe, index: Maybe,
+) -> Tensor:  # fmt: skip
+    checks = _check_norm(_PLAIN, "x", x, weight, None if rms else bias, eps)
+    checks.modulation(
+        index, matrix_per_sample=True, scale=(scale, scale_table), shift=(shift, shift_table)
+    )
+    return result_like(x)
+
+
+def _plain_reference(
+    x: Tensor, weight: Maybe, bias: Maybe, scale: Maybe, shift: Maybe, rms: bool, eps: float,
+    scale_table: Maybe, shift_table: Maybe, index: Maybe,
+) -> Tensor:  # fmt: skip
+    return reference.fused_norm_scale_shift(
+        x, weight, bias, scale, shift, norm_name(rms), eps,
+        scale_table=scale_table, shift_table=shift_table, index=index,
+    )  # fmt: skip
+
+
+_plain = Operator(_PLAIN, _plain_fake, _plain_reference)
+_plain_out = OutOperator(_plain)
+
+
+def fused_norm_scale_shift(
+    x: Tensor,
+    weight: Maybe,
+    bias: Maybe,
+    scale: Maybe,
+    shift: Maybe,
+    norm_type: str,
+    eps: float = 1e-5,
+    *,
+    scale_table: Maybe = None,
+    shift_table: Maybe = None,
+    index: Maybe = None,
+    out: Maybe = None,
+) -> Tensor:
+    """`(norm(x) * weight + bias) * (1 + scale) + shift` over the last axis, in x's dtype.
+
+    `norm_type` is "layer" or "rms", which ignores `bias`. Beside x of [B, S, D], scale and shift
+    may broadcast, or be [B, D] (one row a sample) or [B, F, 1, D] (one row a frame).
+
+    Each of them is `rows[index] + table`: its `_table` is added to it in the kernel, and with
+    `index` of [B, S] it is [B, R, D] or [R, D], of which each token takes the row it names.
+    """
+    rms = is_rms(_PLAIN, norm_type)
+    if out is None:
+        return _plain.call(x, weight, bias, scale, shift, rms, eps, scale_table, shift_table, index)
+    _plain_out.call(x, weight, bias, scale, shift, rms, eps, out, scale_table, shift_table, index)
+    return out
+
+
+def _gated_fake(
+    residual: Tensor, x: Tensor, gate: Maybe, weight: Maybe, bias: Maybe, scale: Maybe,
+    shift: Maybe, rms: bool, eps: float, gate_number: float, gate_table: Maybe, scale_table: Maybe,
+    shift_table: Maybe, index: Maybe,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    checks = _check_norm(_GATED, "x", x, weight, None if rms else bias, eps)
+    checks.device("residual", residual)
+    checks.floats(residual=residual)
+    checks.shape("residual", residual, x.shape)
+    if gate_number != 1 and (gate is not None or gate_table is not None):
+        checks.fail(f"gate_number must be 1 beside a gate or gate_table, got {gate_number}")
+    checks.modulation(
+        index,
+        matrix_per_sample=True,
+        gate=(gate, gate_table),
+        scale=(scale, scale_table),
+        shift=(shift, shift_table),
+    )
+    return result_like(x), result_like(residual)
+
+
+def _gated_reference(
+    residual: Tensor, x: Tensor, gate: Maybe, weight: Maybe, bias: Maybe, scale: Maybe,
+    shift: Maybe, rms: bool, eps: float, gate_number: float, gate_table: Maybe, scale_table: Maybe,
+    shift_table: Maybe, index: Maybe,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    return reference.fused_scale_residual_norm_scale_shift(
+        residual, x, gate if gate_number == 1 else gate_number, weight, bias, scale, shift,
+        norm_name(rms), eps,
+        gate_table=gate_table, scale_table=scale_table, shift_table=shift_table, index=index,
+    )  # fmt: skip
+
+
+_gated = Operator(_GATED, _gated_fake, _gated_reference)
+_gated_out = OutOperator(_gated)
+
+
+def fused_scale_residual_norm_scale_shift(
+    residual: Tensor,
+    x: Tensor,
+    gate: Tensor | float | None,
+    weight: Maybe,
+    bias: Maybe,
+    scale: Maybe,
+    shift: Maybe,
+    norm_type: str,
+    eps: float = 1e-5,
+    *,
+    gate_table: Maybe = None,
+    scale_table: Maybe = None,
+    shift_table: Maybe = None,
+    index: Maybe = None,
+    out: OutPair | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`fused_norm_scale_shift` of `h = residual + gate * x`; returns `(y, h)`.
+
+    y has x's dtype and h residual's. `gate` takes the forms and options that `scale` does, or is a
+    number. `out` is a pair `(y, h)`, either of which may be None.
+    """
+    gate_number = 1.0
+    if gate is not None and isinstance(gate, (int, float)):
+        if gate_table is not None:
+            raise ValueError(f"ditfuse.{_GATED}: gate_table needs a tensor as gate, got {gate}")
+        gate, gate_number = None, float(gate)
+    operands = (residual, x, gate, weight, bias, scale, shift, is_rms(_GATED, norm_type), eps)
+    options = (gate_number, gate_table, scale_table, shift_table, index)
+    if out is None:
+        return _gated.call(*operands, *options)
+    out = complete_pair(_GATED, out, x, residual)
+    _gated_out.call(*operands, *out, *options)
+    return out  # type: ignore[return-value]

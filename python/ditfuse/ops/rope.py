@@ -1,0 +1,134 @@
+"""QK-norm with rotary embedding."""
+
+from torch import Tensor
+
+from ditfuse import reference
+from ditfuse._checks import Checks, broadcasts, result_like, same_shape
+from ditfuse._operator import Operator, OutOperator
+from ditfuse._options import OutPair, complete_pair, is_rms, norm_name
+
+Maybe = Tensor | None
+
+_NAME = "qk_norm_rope"
+
+
+def _check_heads(checks: Checks, q: Tensor, k: Maybe, rotates: bool) -> None:
+    if q.dim() not in (3, 4):
+        checks.fail(f"q must be [B, S, H, d] or [S, H, d], got {list(q.shape)}")
+    shared = -2 if rotates else -3
+    if k is not None and not (
+        k.dim() == q.dim()
+        and k.shape[-1] == q.shape[-1]
+        and same_shape(k.shape[:shared], q.shape[:shared])
+    ):
+        checks.fail(
+            f"k must match q's shape {list(q.shape)} but for the heads"
+            f"{'' if rotates else ' and tokens'}, got {list(k.shape)}"
+        )
+
+
+def _check_affine(
+    checks: Checks, side: str, x: Tensor, weight: Maybe, bias: Maybe, rms: bool
+) -> None:
+    checks.floats(**{f"{side}_weight": weight, f"{side}_bias": bias})
+    if rms and bias is not None:
+        checks.fail(f"{side}_bias needs the layer norm, got the RMS norm")
+    name, given = (f"{side}_weight", weight) if weight is not None else (f"{side}_bias", bias)
+    if given is None:
+        return
+    head, token = x.shape[-1], x.shape[-2] * x.shape[-1]
+    if given.dim() != 1 or (given.shape[0] != head and given.shape[0] != token):
+        checks.fail(
+            f"{name} must have shape [{head}], for each head, or [{token}], for the whole token, "
+            f"got {list(given.shape)}"
+        )
+    checks.shape(f"{side}_bias", bias, given.shape)
+
+
+def _check_tables(checks: Checks, x: Tensor, cos: Tensor, sin: Maybe, rotary_dim: int | None) -> None:
+    size = x.shape[-1] if rotary_dim is None else rotary_dim
+    if not 0 <= size <= x.shape[-1] or size % 2 != 0:
+        checks.fail(
+            "rotary_dim, by default q's head size, must be even and "
+            f"from 0 to {x.shape[-1]}, got {size}"
+        )
+    own = list(cos.shape)
+    if not own or (own[-1] != size and own[-1] != size // 2):
+        checks.fail(
+            f"cos must end in {size // 2} values, one a pair, or {size}, one a channel, got {own}"
+        )
+    checks.shape("sin", sin, own)
+    full = [*x.shape[:-1], own[-1]]
+    if not broadcasts([own[0], 1, own[1]] if len(own) == 2 else own, full):
+        checks.fail(
+            f"cos must be [S, {own[-1]}] or broadcast to {full} "
+            f"(one a sample is [B, S, 1, {own[-1]}]), got {own}"
+        )
+
+
+def _fake(
+    q: Tensor, k: Maybe, q_weight: Maybe, k_weight: Maybe, cos: Maybe, sin: Maybe, rms: bool | None,
+    interleaved: bool, eps: float, rotary_dim: int | None, q_bias: Maybe, k_bias: Maybe,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    checks = Checks(_NAME, "q", q)
+    checks.floats(q=q, k=k, cos=cos, sin=sin)
+    checks.eps(eps)
+    if (cos is None) != (sin is None):
+        given = "sin" if cos is None else "cos"
+        checks.fail(f"cos and sin must both be tensors or both be None, got only {given}")
+    _check_heads(checks, q, k, rotates=cos is not None)
+    for side, x, weight, bias in (("q", q, q_weight, q_bias), ("k", k, k_weight, k_bias)):
+        if x is not None and rms is not None:
+            _check_affine(checks, side, x, weight, bias, rms)
+        if x is not None and cos is not None:
+            _check_tables(checks, x, cos, sin, rotary_dim)
+    return result_like(q), q.new_empty(0) if k is None else result_like(k)
+
+
+def _reference(
+    q: Tensor, k: Maybe, q_weight: Maybe, k_weight: Maybe, cos: Maybe, sin: Maybe, rms: bool | None,
+    interleaved: bool, eps: float, rotary_dim: int | None, q_bias: Maybe, k_bias: Maybe,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    q, k = reference.qk_norm_rope(
+        q, k, q_weight, k_weight, cos, sin, norm_type=None if rms is None else norm_name(rms),
+        interleaved=interleaved, eps=eps, rotary_dim=rotary_dim, q_bias=q_bias, k_bias=k_bias,
+    )  # fmt: skip
+    return q, q.new_empty(0) if k is None else k
+
+
+_rope = Operator(_NAME, _fake, _reference)
+_rope_out = OutOperator(_rope)
+
+
+def qk_norm_rope(
+    q: Tensor,
+    k: Maybe,
+    q_weight: Maybe,
+    k_weight: Maybe,
+    cos: Maybe,
+    sin: Maybe,
+    *,
+    norm_type: str | None = "rms",
+    interleaved: bool = True,
+    eps: float = 1e-6,
+    rotary_dim: int | None = None,
+    q_bias: Maybe = None,
+    k_bias: Maybe = None,
+    out: OutPair | None = None,
+) -> tuple[Tensor, Maybe]:
+    """Normalises q and k, of [B, S, H, d] or [S, H, d], and rotates their first channels.
+
+    A weight of d values normalises each head, one of H·d values the whole token; `norm_type=None`
+    skips the norm with its weights. `cos` and `sin` end in one value a pair or one a channel of the
+    `rotary_dim` rotated ones, and are [S, ·] or broadcast against q; None skips the rotation.
+    `interleaved` pairs neighbours, otherwise the two halves. `k=None` returns `(q, None)`. `out` is
+    a pair, either of which may be None.
+    """
+    rms = None if norm_type is None else is_rms(_NAME, norm_type)
+    arguments = (q, k, q_weight, k_weight, cos, sin, rms, interleaved, eps, rotary_dim)
+    if out is None:
+        q_out, k_out = _rope.call(*arguments, q_bias, k_bias)
+        return q_out, None if k is None else k_out
+    out = complete_pair(_NAME, out, q, k)
+    _rope_out.call(*arguments, q_bias, k_bias, *out)
+    return out  # type: ignore[return-value]
