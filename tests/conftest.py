@@ -1,0 +1,42 @@
+import pytest
+import torch
+import torch._functorch.config
+import torch._inductor.config
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("support")
+
+COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=100, derandomize=True, **COMMON)
+settings.register_profile("long", max_examples=1000, print_blob=True, **COMMON)
+settings.load_profile("quick")
+
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+
+
+@pytest.fixture(params=DEVICES, scope="session")
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["cuda"])
+def cuda(request):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def compiler():
+    """torch.compile with fullgraph, from a clean state and with no cache of older graphs."""
+    torch.compiler.reset()
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield lambda function, **options: torch.compile(function, fullgraph=True, **options)

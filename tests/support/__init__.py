@@ -1,0 +1,1 @@
+"""What the tests share: calls as data, float64 oracles, and the cases of every op."""

@@ -1,0 +1,131 @@
+"""A call of an op as data, which can be made through the Python function or through torch.ops."""
+
+import contextlib
+from collections import Counter
+
+import torch
+
+import ditfuse
+from ditfuse import _C
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+def public_ops():
+    names = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
+    return sorted(op for space, _, op in names if space == "ditfuse" and not op.startswith("_"))
+
+
+def overload(name):
+    return getattr(torch.ops.ditfuse, name).default
+
+
+def as_tuple(results):
+    results = results if isinstance(results, (tuple, list)) else (results,)
+    return tuple(result for result in results if result is not None)
+
+
+class Call:
+    """`arguments` are the Python function's, by name, the leading tensor first."""
+
+    def __init__(self, op, **arguments):
+        self.op = op
+        self.arguments = arguments
+
+    def __repr__(self):
+        def show(value):
+            if not isinstance(value, torch.Tensor):
+                return repr(value)
+            return f"{value.dtype}{list(value.shape)}{value.stride()}+{value.storage_offset()}"
+
+        return f"{self.op}({', '.join(f'{k}={show(v)}' for k, v in self.arguments.items())})"
+
+    @property
+    def tensors(self):
+        return {k: v for k, v in self.arguments.items() if isinstance(v, torch.Tensor)}
+
+    @property
+    def lead(self):
+        return next(iter(self.tensors.values()))
+
+    @property
+    def has_out(self):
+        return hasattr(torch.ops.ditfuse, f"{self.op}_out")
+
+    def replace(self, **arguments):
+        return Call(self.op, **(self.arguments | arguments))
+
+    def map(self, function):
+        return self.replace(**{name: function(tensor) for name, tensor in self.tensors.items()})
+
+    def map_floats(self, function):
+        return self.map(lambda t: function(t) if t.is_floating_point() else t)
+
+    def function(self, out=None, api=ditfuse):
+        """Through the Python function; the results as a tuple."""
+        if self.op == "patch_rows":  # an op alone
+            return self.operator()
+        if out is None:
+            return as_tuple(getattr(api, self.op)(**self.arguments))
+        pairs = ("qk_norm_rope", "fused_scale_residual_norm_scale_shift")
+        out = (*out, None)[:2] if self.op in pairs else out[0]
+        return as_tuple(getattr(api, self.op)(**self.arguments, out=out))
+
+    def schema_call(self, out=None):
+        """The op and its positional arguments."""
+        named = dict(self.arguments)
+        if "norm_type" in named:
+            named["rms"] = named["norm_type"] and named["norm_type"] == "rms"
+        named["tanh"] = named.get("approximate") == "tanh"
+        if isinstance(named.get("gate"), (int, float)):
+            named["gate_number"] = float(named.pop("gate"))
+        defaults = {a.name: a.default_value for a in overload(self.op)._schema.arguments}
+        op = overload(self.op if out is None else f"{self.op}_out")
+        outs = iter(out or ())
+        return op, tuple(
+            next(outs, None) if a.alias_info else named.get(a.name, defaults[a.name])
+            for a in op._schema.arguments
+        )
+
+    def operator(self, out=None):
+        """Through torch.ops.ditfuse; the results as a tuple."""
+        op, arguments = self.schema_call(out)
+        results = op(*arguments)
+        if out is not None:
+            assert results is None
+            return tuple(out)
+        no_k = self.op == "qk_norm_rope" and self.arguments["k"] is None
+        return results[:1] if no_k else as_tuple(results)
+
+
+@contextlib.contextmanager
+def launches():
+    """Yields a Counter that holds, after the block, the native kernels that ran in it."""
+    before, ran = Counter(_C.launch_counts()), Counter()
+    try:
+        yield ran
+    finally:
+        ran.update(Counter(_C.launch_counts()) - before)
+
+
+class Maker:
+    """Random tensors. They are drawn on the CPU, so every device sees the same values."""
+
+    def __init__(self, device, dtype=torch.bfloat16):
+        self.device = device
+        self.dtype = dtype
+
+    def __call__(self, *shape, dtype=None):
+        return torch.randn(shape).to(dtype or self.dtype).to(self.device)
+
+    def fp32(self, *shape):
+        return self(*shape, dtype=torch.float32)
+
+    def integers(self, high, *shape, dtype=torch.int32):
+        return torch.randint(high, shape).to(dtype).to(self.device)
+
+
+def assert_same_bits(got, expected):
+    for a, b in zip(as_tuple(got), as_tuple(expected), strict=True):
+        torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
+        assert torch.equal(a.signbit() | a.isnan(), b.signbit() | b.isnan())

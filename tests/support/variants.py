@@ -1,0 +1,70 @@
+"""Calls that, between them, launch every compiled kernel."""
+
+import itertools
+
+import torch
+
+from ditfuse import _C
+from support.call import DTYPES, Call, Maker
+from support.cases import gate_add, gated_norm, plain_norm, rope
+
+
+def plan_boundaries(plan, widths):
+    """The widths on both sides of every change of plan."""
+    changes = [(a, b) for a, b in itertools.pairwise(widths) if plan(a) != plan(b)]
+    return sorted({widths[0], *itertools.chain(*changes)})
+
+
+def row_plan(width, dtype, packable=True):
+    plan = _C.plan_row(width, dtype.itemsize, packable)
+    return plan.lanes, plan.packs
+
+
+def row_calls(make, width, rows=3):
+    """One call of each program of the row engine."""
+    x, per_token, per_sample = make(2, rows, width), make(2, rows, width), make.fp32(2, 1, width)
+    options = {"scale_table": make.fp32(width), "index": make.integers(rows, 2, rows)}
+    yield Call("rmsnorm", input=x, weight=make(width))
+    yield plain_norm(x, per_token, per_sample)
+    yield plain_norm(x, per_token, None, "rms", **options)
+    yield gated_norm(make(2, rows, width), x, per_sample, per_token, make(1), bias=make(width))
+    yield gated_norm(make(2, rows, width), x, per_token, per_token, **options)
+
+
+def map_calls(make, width, rows=3):
+    """One call of each program of the map engine, on rows with gaps between them."""
+    a, b = make(2, rows, 2 * width).chunk(2, -1)
+    yield gate_add(a, b, make.fp32(2, 1, width))
+    yield gate_add(a, b, make(2, rows, width), index=make.integers(rows, 2, rows))
+    yield Call("gelu", x=a)
+    yield Call("silu_mul", a=a, b=b)
+
+
+def rope_calls(make, size, heads=5):
+    for interleaved, span in itertools.product((True, False), (size, size * heads)):
+        q, k = make(2, 3, heads, size), make(2, 3, heads, size)
+        tables = make.fp32(3, size), make.fp32(3, size)
+        yield rope(q, k, make(span), make(span), *tables, interleaved=interleaved, norm_type="layer")
+
+
+def every_variant(device):
+    for dtype in DTYPES:
+        make = Maker(device, dtype)
+        per_pack = 16 // dtype.itemsize
+        # For each tier, a row within a warp, one across warps, and one that leaves lanes idle.
+        for packs in (5, 48, 128, 191, 256, 320, 2048):
+            yield from row_calls(make, packs * per_pack)
+        for width in (65, 5001):
+            yield from row_calls(make, width)
+        for width in (7, 12, 16, 4100, 4104):
+            yield from map_calls(make, width)
+        for size in (6, 72, 128):
+            yield from rope_calls(make, size)
+        for count, dim in ((3, 33), (300, 264)):
+            yield Call("timestep_embedding", t=make.fp32(count), dim=dim, out_dtype=dtype)
+        yield Call("patch_rows", x=make(2, 3, 31, 45), frames=1, height=2, width=2)
+        yield Call("patch_rows", x=make(2, 3, 2, 29, 45), frames=2, height=14, width=14)
+    # More strided axes than an operand holds, which sends every element size through the gather.
+    for dtype in (torch.int8, torch.int64):
+        t = make.integers(100, *[3] * 5, dtype=dtype)[:2, :2, :2, :2, :2]
+        yield Call("timestep_embedding", t=t, dim=8)

@@ -1,0 +1,280 @@
+"""The rules that hold for every op, for every case of every op, on every device."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+from support.call import DTYPES, Maker, assert_same_bits, launches, overload, public_ops
+from support.cases import CASES, SAMPLES, TOKENS, B, differentiable, each_case, with_out
+from support.oracle import exact, verify
+from support.strategies import VALID
+
+each_door = pytest.mark.parametrize("door", ["function", "operator"])
+
+
+def build(name, device, dtype=torch.bfloat16):
+    return CASES[name](Maker(device, dtype), TOKENS)
+
+
+def test_every_registered_op_has_cases_and_a_strategy():
+    ops = {op.removesuffix("_out") for op in public_ops()}
+    assert ops == {call.op for call in SAMPLES.values()}
+    assert ops == set(VALID)
+
+
+@each_case
+@each_door
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_matches_float64_and_leaves_inputs_alone(device, name, door, dtype):
+    call = build(name, device, dtype)
+    before = [(t.clone(), t._version) for t in call.tensors.values()]
+    results = verify(call, getattr(call, door))
+    assert all(result.is_contiguous() for result in results)
+    for tensor, (copy, version) in zip(call.tensors.values(), before, strict=True):
+        assert torch.equal(tensor, copy) and tensor._version == version
+
+
+@each_case
+def test_one_launch(device, name):
+    call = build(name, device)
+    with launches() as ran:
+        call.function()
+    assert ran.total() == (2 if "transposed" in name else 1), ran
+
+
+@each_case
+def test_opcheck(device, name):
+    call = build(name, device, torch.float32)
+    torch.library.opcheck(*call.map_floats(lambda t: t.detach().requires_grad_()).schema_call())
+    if call.has_out:
+        torch.library.opcheck(*call.schema_call([torch.zeros_like(r) for r in call.function()]))
+
+
+@each_case
+@each_door
+def test_meta_tensors(name, door):
+    call = SAMPLES[name]
+    results = getattr(call.map(lambda t: t.to("meta")), door)()
+    for got, real in zip(results, call.function(), strict=True):
+        assert got.is_meta
+        assert (got.shape, got.stride(), got.dtype) == (real.shape, real.stride(), real.dtype)
+
+
+@each_case
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_autocast_changes_nothing(device, name, dtype):
+    call = build(name, device, torch.float32)
+    # Patch embedding follows F.linear, which casts.
+    cast = call.map(lambda t: t.to(dtype)) if call.op == "patch_embed" else call
+    expected = cast.function()
+    with torch.autocast(device, dtype):
+        assert_same_bits(call.function(), expected)
+        assert_same_bits(call.operator(), expected)
+
+
+@each_case
+def test_inference_mode(device, name):
+    with torch.inference_mode():
+        call = build(name, device)
+        results = verify(call)
+        if call.has_out:
+            for door in (call.function, call.operator):
+                assert_same_bits(door([torch.zeros_like(r) for r in results]), results)
+
+
+@each_case
+def test_repeatable_from_several_threads(device, name):
+    calls = [build(name, device) for _ in range(4)]
+    expected = [verify(call) for call in calls]
+
+    def repeat(call):
+        return [door() for door in [call.function, call.operator] * 10]
+
+    with ThreadPoolExecutor(len(calls)) as pool:
+        for runs, first in zip(pool.map(repeat, calls), expected, strict=True):
+            for results in runs:
+                assert_same_bits(results, first)
+
+
+@pytest.mark.parametrize("name", [n for n in CASES if n != "patch_embed"])  # F.linear's is not
+def test_batch_invariance(device, name):
+    call = build(name, device, torch.float32)
+    whole = call.function()
+
+    def part(tensor, size, start, length):
+        has_axis = size in tensor.shape
+        return tensor.narrow(tensor.shape.index(size), start, length) if has_axis else tensor
+
+    cuts = [(B, 1, 1)]
+    if name not in ("norm-frames", "patch_rows"):  # their tokens are not an axis of every operand
+        cuts += [(TOKENS, 0, 1), (TOKENS, 5, 33)]
+    for cut in cuts:
+        results = call.map(lambda t, cut=cut: part(t, *cut)).function()
+        assert_same_bits(results, [part(result, *cut) for result in whole])
+
+
+@each_case
+def test_new_results_are_written_in_full(device, name):
+    call = build(name, device)
+    for _ in range(3):
+        # The allocator hands these blocks straight back.
+        poisoned = [result.fill_(math.nan) for result in call.function()]
+        del poisoned
+        assert not any(result.isnan().any() for result in call.function())
+
+
+@with_out
+@each_door
+@pytest.mark.parametrize("margin", [8, 3])
+def test_out_is_returned_versioned_and_keeps_its_guard_bytes(device, name, door, margin):
+    call = build(name, device)
+    buffers = [
+        r.new_full((*(size + 2 for size in r.shape[:-1]), r.shape[-1] + 2 * margin), math.nan)
+        for r in call.function()
+    ]
+    out = [b[(*[slice(1, -1)] * (b.dim() - 1), slice(margin, -margin))] for b in buffers]
+    results = verify(call, lambda: getattr(call, door)(out))
+    for result, view, buffer in zip(results, out, buffers, strict=True):
+        assert result is view
+        assert buffer._version == 1
+        assert buffer.isnan().sum() == buffer.numel() - view.numel()
+
+
+@with_out
+def test_in_place(device, name):
+    call = build(name, device)
+    expected = call.function()
+    activations = {"fused_scale_residual_norm_scale_shift": ["x", "residual"]}
+    names = activations.get(call.op, list(call.tensors)[: len(expected)])
+    with launches() as ran:
+        results = call.function([call.tensors[n] for n in names])
+    assert_same_bits(results, expected)
+    assert ran.total() == (2 if "transposed" in name else 1)
+
+
+@with_out
+@each_door
+def test_out_refuses_gradients(device, name, door):
+    call = build(name, device)
+    out = [torch.zeros_like(result) for result in call.function()]
+    trainable = call.map_floats(lambda t: t.detach().requires_grad_())
+    with pytest.raises(RuntimeError, match="automatic differentiation"):
+        getattr(trainable, door)(out)
+    with pytest.raises(RuntimeError, match="automatic differentiation"):
+        getattr(call, door)([t.clone().requires_grad_() for t in out])
+    assert not any(t.any() for t in out)
+    with torch.no_grad():
+        assert_same_bits(getattr(trainable, door)(out), call.function())
+
+
+def float64_gradients(call, names, cotangents):
+    wide = call.map_floats(lambda t: t.detach().double().requires_grad_())
+    values = [result.value for result in exact(wide)]
+    return torch.autograd.grad(values, [wide.tensors[n] for n in names], cotangents)
+
+
+def assert_gradient_close(got, expected):
+    tolerance = 8 * torch.finfo(got.dtype).eps if got.dtype != torch.float32 else 1e-4
+    assert (got.double() - expected).abs().max() <= tolerance * expected.abs().max()
+
+
+@differentiable
+@each_door
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_each_operand_alone_gets_its_gradient(device, name, door, dtype):
+    call = build(name, device, dtype)
+    cotangents = [torch.randn_like(result) for result in call.function()]
+    untouched = [c.clone() for c in cotangents]
+    names = [n for n, t in call.tensors.items() if t.is_floating_point()]
+    expected = float64_gradients(call, names, [c.double() for c in cotangents])
+    for operand, want in zip(names, expected, strict=True):
+        leaf = call.tensors[operand].detach().requires_grad_()
+        trained = call.replace(**{operand: leaf})
+        torch.autograd.backward(verify(trained, getattr(trained, door)), cotangents)
+        assert leaf.grad.dtype == leaf.dtype
+        assert_gradient_close(leaf.grad, want)
+    assert_same_bits(cotangents, untouched)
+
+
+@differentiable
+def test_second_derivatives(device, name):
+    def curvature(call, run):
+        lead = call.lead
+        results = run(call)
+        loss = sum((result.float() ** 3).sum() for result in results)
+        (slope,) = torch.autograd.grad(loss, lead, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), lead)[0]
+
+    call = build(name, device, torch.float32)
+    got = curvature(call.map_floats(lambda t: t.detach().requires_grad_()), type(call).function)
+    wide = call.map_floats(lambda t: t.double().requires_grad_())
+    assert_gradient_close(got, curvature(wide, lambda c: [r.value for r in exact(c)]))
+
+
+@differentiable
+@each_door
+def test_forward_mode_and_torch_func(device, name, door):
+    call = build(name, device, torch.float32)
+    lead_name, lead = next(iter(call.tensors.items()))
+    tangent = torch.randn_like(lead)
+    cotangents = [torch.randn_like(result) for result in call.function()]
+    (gradient,) = float64_gradients(call, [lead_name], [c.double() for c in cotangents])
+
+    def loss(value):
+        results = getattr(call.replace(**{lead_name: value}), door)()
+        return sum((r * c).sum() for r, c in zip(results, cotangents, strict=True))
+
+    with forward_ad.dual_level():
+        slope = forward_ad.unpack_dual(loss(forward_ad.make_dual(lead.clone(), tangent))).tangent
+    assert abs(slope - (gradient * tangent).sum()) <= 1e-5 * (gradient * tangent).abs().sum()
+    assert_gradient_close(torch.func.grad(loss)(lead), gradient)
+
+
+@each_case
+def test_cuda_graph_replay_reads_new_values(cuda, name):
+    call, later = build(name, cuda), build(name, cuda)
+    call.function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = call.function()
+    for tensor, values in zip(call.tensors.values(), later.tensors.values(), strict=True):
+        tensor.copy_(values)
+    graph.replay()
+    assert_same_bits(results, verify(later))
+
+
+@each_case
+def test_side_stream_behind_a_slow_producer(cuda, name):
+    call, later = build(name, cuda), build(name, cuda)
+    expected = verify(later)
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        call.function()  # so that no allocation below waits for the device
+        torch.cuda.synchronize()
+        torch.cuda._sleep(20_000_000)
+        for tensor, values in zip(call.tensors.values(), later.tensors.values(), strict=True):
+            tensor.copy_(values)
+        results = call.function()
+    torch.cuda.synchronize()
+    assert_same_bits(results, expected)
+
+
+@each_case
+def test_a_gpu_that_is_not_the_current_one(cuda, name):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    call = build(name, "cuda:1")
+    assert all(result.device.index == 1 for result in verify(call))
+    assert torch.cuda.current_device() == 0
+    if len(call.tensors) > 1:
+        last, tensor = list(call.tensors.items())[-1]
+        with pytest.raises(RuntimeError, match=f"{last} must be on"):
+            call.replace(**{last: tensor.to("cuda:0")}).function()
+
+
+@pytest.mark.parametrize("op", sorted(set(public_ops()) - {"patch_embed"}))
+def test_the_private_twin_has_the_same_schema(op):
+    assert str(overload(f"_{op}")._schema) == str(overload(op)._schema).replace("::", "::_")

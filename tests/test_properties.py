@@ -1,0 +1,143 @@
+"""Drawn calls: valid ones against float64, invalid ones against a clean refusal."""
+
+import pytest
+import torch
+from hypothesis import assume, given, note
+from hypothesis import strategies as st
+
+import ditfuse
+from support.call import assert_same_bits, launches
+from support.oracle import assert_exact, exact, verify
+from support.strategies import VALID, Drawer
+
+each_op = pytest.mark.parametrize("op", VALID)
+
+
+def draw_call(data, op, device):
+    drawer = Drawer(data.draw, device)
+    call = VALID[op](drawer)
+    note(repr(call))
+    return drawer, call
+
+
+def describe(results):
+    return [(result.shape, result.dtype, result.is_contiguous()) for result in results]
+
+
+@each_op
+@given(data=st.data())
+def test_valid_calls_match_float64(device, op, data):
+    drawer, call = draw_call(data, op, device)
+    results = verify(call, drawer.pick(call.function, call.operator))
+    assert all(result.is_contiguous() for result in results)
+    assert describe(call.map(lambda t: t.to("meta")).operator()) == describe(results)
+    if call.has_out:
+        out = [drawer.lay_out(torch.zeros_like(result), writable=True) for result in results]
+        verify(call, lambda: call.function(out))
+
+
+@pytest.mark.parametrize("op", sorted(set(VALID) - {"patch_rows"}))
+@given(data=st.data())
+def test_reference_matches_the_oracle(op, data):
+    _, call = draw_call(data, op, "cpu")
+    call = call.map_floats(torch.Tensor.double)
+    if op == "timestep_embedding":
+        call = call.replace(out_dtype=torch.float64)
+    for got, want in zip(call.function(api=ditfuse.reference), exact(call), strict=True):
+        torch.testing.assert_close(got, want.value, equal_nan=True)
+
+
+def carve(drawer, storage, like):
+    """A view of `storage` with like's shape, rows spread by a drawn gap, at a drawn offset."""
+    strides, step = [], 1
+    for size in reversed(like.shape):
+        strides.insert(0, step)
+        step *= max(size, 1) * (drawer.pick(1, 2) if len(strides) == 1 else 1)
+    width = like.shape[-1] if like.dim() else 1
+    return storage.as_strided(like.shape, strides, drawer.pick(0, 0, 1, 8, width, like.numel()))
+
+
+@pytest.mark.parametrize("op", [op for op in VALID if hasattr(torch.ops.ditfuse, f"{op}_out")])
+@given(data=st.data())
+def test_out_may_overlap_any_input(device, op, data):
+    drawer, call = draw_call(data, op, device)
+    out = list(call.function())
+    which = drawer.pick(*range(len(out)))
+    names = [name for name, t in call.tensors.items() if t.dtype == out[which].dtype]
+    name = drawer.pick(*names)
+    victim = call.tensors[name]
+    storage = victim.new_zeros(3 * max(victim.numel(), out[which].numel()) + 32768)
+    call = call.replace(**{name: carve(drawer, storage, victim).copy_(victim)})
+    out[which] = carve(drawer, storage, out[which])
+    note(f"{call}, out {which} {out[which].stride()}+{out[which].storage_offset()}")
+    expected = exact(call.map(torch.clone))
+    assert_exact(call.function(out), expected, call)
+
+
+def spoil(drawer, call):
+    """A call with one bad tensor, and that argument's name."""
+    names = list(call.tensors)
+    fault = drawer.pick("dtype", "device", "size", "rank") if len(names) > 1 else "dtype"
+    # The others are measured against the activation, so it cannot itself be the wrong shape.
+    lead = "x" if "x" in names else names[0]
+    name = drawer.pick(*(n for n in names if fault == "dtype" or n != lead))
+    tensor = call.tensors[name]
+    if fault == "dtype":
+        wrong = {"t": torch.bool, "index": torch.float32}.get(name, torch.int32)
+        tensor = tensor.to(drawer.pick(wrong, torch.bool, torch.complex64))
+    elif fault == "device":
+        tensor = tensor.to("cpu" if tensor.is_cuda else "meta")
+    elif fault == "size":
+        tensor = tensor.new_zeros(*tensor.shape[:-1], 100003)
+    else:
+        tensor = tensor.expand(*[1] * 7, *tensor.shape)
+    # A weight of another size is wrong only beside x, and either may be blamed.
+    blamed = "" if (call.op, name, fault) == ("patch_embed", "weight", "size") else name
+    return call.replace(**{name: tensor}), blamed, fault
+
+
+@each_op
+@given(data=st.data())
+def test_invalid_calls_are_refused_at_every_door(device, op, data):
+    drawer, valid = draw_call(data, op, device)
+    call, name, fault = spoil(drawer, valid)
+    note(repr(call))
+    doors = [call.function, call.operator]
+    if fault != "device":
+        doors.append(call.map(lambda t: t.to("meta")).function)
+        if op != "patch_rows":
+            doors.append(call.map_floats(torch.Tensor.double).function)
+    out = [result.fill_(7) for result in valid.function()]
+    if call.has_out:
+        doors += [lambda: call.function(out), lambda: call.operator(out)]
+    for door in doors:
+        with launches() as ran, pytest.raises((RuntimeError, ValueError)) as refusal:
+            door()
+        assert not ran
+        assert f"ditfuse.{op}: " in str(refusal.value)
+        assert name in str(refusal.value)
+    assert all((result == 7).all() for result in out)
+
+
+@pytest.mark.parametrize("op", [op for op in VALID if hasattr(torch.ops.ditfuse, f"{op}_out")])
+@given(data=st.data())
+def test_invalid_out_is_refused_with_nothing_written(device, op, data):
+    drawer, call = draw_call(data, op, device)
+    out = [result.fill_(7) for result in call.function()]
+    which = drawer.pick(*range(len(out)))
+    good = out[which]
+    fault = drawer.pick("dtype", "device", "shape", "repeats")
+    assume(fault != "repeats" or good.numel() > 1)
+    out[which] = {
+        "dtype": lambda: good.to(torch.float16 if good.dtype == torch.float32 else torch.float32),
+        "device": lambda: good.to("cpu" if good.is_cuda else "meta"),
+        "shape": lambda: good[None],
+        "repeats": lambda: good.new_full((), 7).expand(good.shape),
+    }[fault]()
+    for door in (call.function, call.operator):
+        with launches() as ran, pytest.raises(RuntimeError, match=rf"ditfuse\.{op}: \w*out must"):
+            door(out)
+        assert not ran
+    for result in out:
+        if not result.is_meta:
+            assert_same_bits(result, torch.full_like(result, 7))

@@ -1,0 +1,148 @@
+"""torch.compile and torch.export, for every case of every op."""
+
+import io
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import ditfuse
+from support.call import Maker, as_tuple, assert_same_bits, launches
+from support.cases import CASES, TOKENS, differentiable, each_case, with_out
+from support.oracle import verify
+
+
+
+class Traced(torch.nn.Module):
+    """A case as a module whose inputs are its tensors, then any `out` tensors."""
+
+    def __init__(self, call, door="function"):
+        super().__init__()
+        self.names = list(call.tensors)
+        self.call = call.map(lambda t: None)
+        self.door = door
+
+    def forward(self, *tensors):
+        call = self.call.replace(**{name: tensors[i] for i, name in enumerate(self.names)})
+        return getattr(call, self.door)(tensors[len(self.names) :] or None)
+
+
+def through_dynamo(call):
+    """The Python function, with the arguments that are not tensors as constants."""
+    names = list(call.tensors)
+    options = {k: v for k, v in call.arguments.items() if k not in names}
+    function = getattr(torch.ops.ditfuse if call.op == "patch_rows" else ditfuse, call.op)
+    source = ", ".join([*(f"{n}={n}" for n in names), *(f"{k}={v!r}" for k, v in options.items())])
+    scope = {"function": function, "torch": torch}
+    return eval(f"lambda {', '.join(names)}, **more: function({source}, **more)", scope)
+
+
+@each_case
+def test_inductor_serves_every_length_with_one_graph(device, name, compiler):
+    counter = CompileCounterWithBackend("inductor")
+    calls = [CASES[name](Maker(device), tokens) for tokens in (21, 258, 1029)]
+    compiled = compiler(through_dynamo(calls[0]), backend=counter, dynamic=True)
+    for call in calls:
+        results = verify(call, lambda call=call: as_tuple(compiled(*call.tensors.values())))
+        if call.op != "patch_embed":
+            assert_same_bits(results, call.function())
+    assert counter.frame_count == 1
+
+
+@with_out
+def test_inductor_writes_out(device, name, compiler):
+    call = CASES[name](Maker(device), TOKENS)
+    expected = call.function()
+    buffers = [r.new_zeros(*r.shape[:-1], r.shape[-1] + 8) for r in expected]
+    function, pair = through_dynamo(call), call.op == "qk_norm_rope" or len(expected) == 2
+
+    def into_slices(tensors, buffers):
+        out = [buffer[..., 8:] for buffer in buffers]
+        function(*tensors, out=(*out, None)[:2] if pair else out[0])
+
+    compiler(into_slices)(list(call.tensors.values()), buffers)
+    assert_same_bits([buffer[..., 8:] for buffer in buffers], expected)
+    assert not any(buffer[..., :8].any() for buffer in buffers)
+
+
+@each_case
+def test_reduce_overhead(device, name, compiler):
+    calls = [CASES[name](Maker(device), TOKENS) for _ in range(4)]
+    compiled = compiler(through_dynamo(calls[0]), mode="reduce-overhead")
+    for call in calls:
+        torch.compiler.cudagraph_mark_step_begin()
+        with launches() as ran:
+            results = as_tuple(compiled(*call.tensors.values()))
+        torch.testing.assert_close(results, verify(call))
+    # A replayed graph never enters the extension.
+    assert bool(ran) == (device == "cpu")
+
+
+@differentiable
+def test_compiled_gradients_equal_eager(device, name, compiler):
+    call = CASES[name](Maker(device, torch.float32), TOKENS)
+    call = call.map_floats(lambda t: t.detach().requires_grad_())
+    leaves = [t for t in call.tensors.values() if t.requires_grad]
+    expected = call.function()
+    cotangents = [torch.randn_like(result) for result in expected]
+    results = as_tuple(compiler(through_dynamo(call), backend="aot_eager")(*call.tensors.values()))
+    torch.testing.assert_close(
+        torch.autograd.grad(results, leaves, cotangents),
+        torch.autograd.grad(expected, leaves, cotangents),
+        rtol=1e-4,
+        atol=1e-4,
+    )
+
+
+@each_case
+@pytest.mark.parametrize("door", ["function", "operator"])
+def test_export_saved_and_loaded(device, name, door):
+    call, longer = (CASES[name](Maker(device), s).map(torch.clone) for s in (TOKENS, 3 * TOKENS))
+    inputs = tuple(call.tensors.values())
+    auto = torch.export.Dim.AUTO
+    shapes = tuple({i: auto for i, size in enumerate(t.shape) if size == TOKENS} for t in inputs)
+    program = torch.export.export(Traced(call, door), inputs, dynamic_shapes=(shapes,))
+    assert "ditfuse." in program.graph_module.code
+    assert "ditfuse._" not in program.graph_module.code
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    file.seek(0)
+    loaded = torch.export.load(file).module()
+    for each in (call, longer):
+        verify(each, lambda each=each: loaded(*each.tensors.values()))
+
+
+@with_out
+def test_export_with_out(device, name):
+    call = CASES[name](Maker(device), TOKENS).map(torch.clone)
+    expected = call.function()
+    inputs = (*call.tensors.values(), *map(torch.zeros_like, expected))
+    file = io.BytesIO()
+    torch.export.save(torch.export.export(Traced(call), inputs), file)
+    file.seek(0)
+    out = [torch.zeros_like(result) for result in expected]
+    torch.export.load(file).module()(*call.tensors.values(), *out)
+    assert_same_bits(out, expected)
+
+
+def test_inductor_trains_a_block(device, compiler):
+    make = Maker(device, torch.float32)
+    leaves = [t.requires_grad_() for t in (make(2, 9, 64), make(64, 64) / 8, make(2, 3, 64))]
+
+    def loss(x, matrix, modulation):
+        gate, scale, shift = modulation.chunk(3, 1)
+        y, h = ditfuse.fused_scale_residual_norm_scale_shift(
+            x, x @ matrix, gate, None, None, scale, shift, "layer"
+        )
+        return ditfuse.residual_gate_add(h, ditfuse.gelu(y), gate).square().mean()
+
+    expected = torch.autograd.grad(loss(*leaves), leaves)
+    torch.testing.assert_close(torch.autograd.grad(compiler(loss)(*leaves), leaves), expected)
+
+
+def test_compile_falls_back_for_float64(device, compiler):
+    x = Maker(device, torch.float64)(3, 8)
+    with launches() as ran:
+        result = compiler(ditfuse.rmsnorm, backend="aot_eager")(x)
+    assert not ran
+    torch.testing.assert_close(result, torch.rms_norm(x, [8], eps=1e-6))

@@ -1,0 +1,74 @@
+"""Every compiled kernel, and both sides of every boundary in the launch plans."""
+
+import pytest
+
+from ditfuse import _C
+from support.call import DTYPES, Maker, launches
+from support.oracle import verify
+from support.variants import (
+    every_variant,
+    map_calls,
+    plan_boundaries,
+    rope_calls,
+    row_calls,
+    row_plan,
+)
+
+each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+
+def test_every_compiled_variant_runs_and_is_right(device):
+    with launches() as ran:
+        for call in every_variant(device):
+            verify(call)
+    assert set(ran) == {name for name in _C.launch_counts() if name.startswith(device)}
+
+
+@each_dtype
+def test_both_sides_of_every_row_plan(device, dtype):
+    step = 16 // dtype.itemsize
+    packed = plan_boundaries(lambda w: row_plan(w, dtype), range(step, 2100 * step, step))
+    assert {row_plan(width, dtype)[1] for width in packed} == {0, 2, 3, 4}
+    # Odd widths stand for every reason to leave the packed kernels; past 4096 the kernel loops.
+    odd = plan_boundaries(lambda w: row_plan(w, dtype), range(1, 9000, 2))
+    # The CPU has no plan, only tiles of 512.
+    widths = [*packed, *odd, 4095, 4097] if device == "cuda" else [511, 512, 513, 1024, 1025]
+    for width in widths:
+        lanes, packs = row_plan(width, dtype)
+        assert packs == 0 or lanes * packs * step >= width
+        for call in row_calls(Maker(device, dtype), width, rows=2):
+            with launches() as ran:
+                verify(call)
+            if device == "cuda":
+                assert next(iter(ran)).endswith(f"/{packs}x16B" if packs else "/strided")
+
+
+@each_dtype
+@pytest.mark.parametrize("step", [8, 4, 1])
+def test_both_sides_of_every_map_plan(device, dtype, step):
+    def plans(width):
+        return [(p.segments, p.lanes) for p in (_C.plan_map(width, n) for n in (8, 16))]
+
+    # Every width is an odd multiple of `step`, so it has that alignment and no better.
+    for width in plan_boundaries(plans, range(step, 9000, 2 * step)):
+        for call in map_calls(Maker(device, dtype), width):
+            verify(call)
+
+
+@each_dtype
+def test_both_sides_of_every_rope_plan(device, dtype):
+    make = Maker(device, dtype)
+    for size in (2, 4, 6, 8, 16, 24, 32, 40, 64, 66, 72, 128, 130, 136, 256, 258, 264, 514, 1026):
+        for call in rope_calls(make, size):
+            verify(call)
+    # 128 heads of 128 are the most that one block holds.
+    for heads in (1, 3, 4, 8, 9, 128, 129):
+        for call in rope_calls(make, 128, heads):
+            verify(call)
+
+
+def test_the_row_plan_holds_every_model_width_in_registers():
+    for width in (1152, 1280, 1536, 1920, 2048, 2432, 3072, 3584, 3840, 4096, 5120, 6144):
+        for dtype in DTYPES:
+            lanes, packs = row_plan(width, dtype)
+            assert width * dtype.itemsize <= lanes * packs * 16 <= 4 / 3 * width * dtype.itemsize
