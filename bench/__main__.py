@@ -75,7 +75,9 @@ def measure(case: Case, options: argparse.Namespace) -> dict[str, Any]:
             "floor_ratio": time / floor,
             "peak_mb": timing.peak_megabytes(calls[0], device),
             # A compiled function would be compiled again for the tiny shape.
-            "host_us": None if name == "compile" else timing.host_microseconds(prepare(*tiny), device),
+            "host_us": None
+            if name == "compile"
+            else timing.host_microseconds(prepare(*tiny), device),
         }
     name = case.name.replace(f" {case.rows}x", f" {rows}x")
     return {"case": name, "moved_mb": moved / 1e6, "floor_us": floor, "results": results}
@@ -89,8 +91,11 @@ def cell(result: dict[str, Any], key: str, digits: int = 1) -> str:
 
 def print_table(report: dict[str, Any]) -> None:
     rows = report["cases"]
-    peers = [p for p in PEERS if any("unavailable" not in r["results"].get(p, {"unavailable": 1})
-                                     for r in rows)]  # fmt: skip
+    peers = [
+        p
+        for p in PEERS
+        if any("unavailable" not in r["results"].get(p, {"unavailable": 1}) for r in rows)
+    ]
     table = [["case", "floor", "ditfuse", "x floor", *peers, "host", "peak MB"]]
     for row in rows:
         ours = row["results"]["ditfuse"]

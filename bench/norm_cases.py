@@ -13,8 +13,18 @@ from bench.case import Case, Inputs, random
 
 EPS = peers.EPS
 HEADLINE = [(115200, 3072), (75600, 5120), (32760, 1536)]
-OTHER_MODELS = [(4608, 3072), (27280, 3072), (4608, 6144), (16384, 3840), (14784, 2048),
-                (12288, 4096), (16384, 2432), (35100, 1920), (32768, 1280), (32768, 1152)]  # fmt: skip
+OTHER_MODELS = [
+    (4608, 3072),
+    (27280, 3072),
+    (4608, 6144),
+    (16384, 3840),
+    (14784, 2048),
+    (12288, 4096),
+    (16384, 2432),
+    (35100, 1920),
+    (32768, 1280),
+    (32768, 1152),
+]
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 # A modulation is a function of (rows, width) that gives gate, scale and shift, then the options.
@@ -52,9 +62,13 @@ def _fused_norm(ops: Any, x: Tensor, scale: Tensor, shift: Tensor, *options: Any
 
 
 def _eager_norm(
-    x: Tensor, scale: Tensor, shift: Tensor, scale_table: Any = None, shift_table: Any = None,
+    x: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    scale_table: Any = None,
+    shift_table: Any = None,
     index: Any = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     return _modulate(x, _resolve(scale, scale_table, index), _resolve(shift, shift_table, index))
 
 
@@ -122,8 +136,15 @@ def _rmsnorm(rows: int, width: int) -> Case:
 
 
 def cases() -> Iterator[Case]:
-    for size in [*HEADLINE, (8192, 16384), (8192, 4096), (786432, 128), (4109, 1024), (38, 4096),
-                 (1, 4096)]:  # fmt: skip
+    for size in [
+        *HEADLINE,
+        (8192, 16384),
+        (8192, 4096),
+        (786432, 128),
+        (4109, 1024),
+        (38, 4096),
+        (1, 4096),
+    ]:
         yield _rmsnorm(*size)
     for size in HEADLINE:
         for name, dtype in DTYPES.items():

@@ -12,9 +12,16 @@ from bench.case import Case, Inputs, random
 
 
 def _case(
-    form: str, tokens: int, heads: int, size: int, *, norm: str | None = "head",
-    interleaved: bool = True, table: str = "channels", packed: bool = False,
-) -> Case:  # fmt: skip
+    form: str,
+    tokens: int,
+    heads: int,
+    size: int,
+    *,
+    norm: str | None = "head",
+    interleaved: bool = True,
+    table: str = "channels",
+    packed: bool = False,
+) -> Case:
     def inputs(count: int) -> Inputs:
         if packed:
             q, k, _ = random(1, count, 3, heads, size).unbind(2)

@@ -1,8 +1,10 @@
 """Device time, host time, peak memory and the copy floor."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,7 +37,7 @@ def device_microseconds(calls: Sequence[Call], device: torch.device) -> float:
         graph.replay()
         event.record()
     torch.cuda.synchronize()
-    milliseconds = [a.elapsed_time(b) for a, b in zip(events[2:], events[3:], strict=False)]
+    milliseconds = [a.elapsed_time(b) for a, b in itertools.pairwise(events[2:])]
     return float(statistics.median(milliseconds)) * 1e3 / (rounds * len(calls))
 
 
@@ -47,8 +49,7 @@ def floor_microseconds(moved_bytes: int, writes_only: bool, device: torch.device
         for _ in range(set_count(moved_bytes))
     ]
     if writes_only:
-        fills = [lambda b=b: b.fill_(1.5) for b in buffers]  # type: ignore[misc]
-        return device_microseconds(fills, device)
+        return device_microseconds([partial(b.fill_, 1.5) for b in buffers], device)
     return min(
         device_microseconds([b.clone for b in buffers], device),
         device_microseconds([b.neg for b in buffers], device),

@@ -4,13 +4,11 @@ import io
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import ditfuse
 from support.call import Maker, as_tuple, assert_same_bits, launches
 from support.cases import CASES, TOKENS, differentiable, each_case, with_out
 from support.oracle import verify
-
 
 
 class Traced(torch.nn.Module):
@@ -38,15 +36,14 @@ def through_dynamo(call):
 
 
 @each_case
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_inductor_serves_every_length_with_one_graph(device, name, compiler):
-    counter = CompileCounterWithBackend("inductor")
     calls = [CASES[name](Maker(device), tokens) for tokens in (21, 258, 1029)]
-    compiled = compiler(through_dynamo(calls[0]), backend=counter, dynamic=True)
+    compiled = compiler(through_dynamo(calls[0]), dynamic=True)
     for call in calls:
         results = verify(call, lambda call=call: as_tuple(compiled(*call.tensors.values())))
         if call.op != "patch_embed":
             assert_same_bits(results, call.function())
-    assert counter.frame_count == 1
 
 
 @with_out

@@ -142,14 +142,18 @@ Layout Call::stream(const View& view, Result& scratch) {
   return gather(view, std::move(copy.layout));
 }
 
-Operand Call::operand(const Layout& layout) {
-  if (const auto direct = as_operand(layout)) return *direct;
+Layout Call::copy(const Layout& layout) {
   Layout source = layout;
   const bool repeats = layout.axis(-1).step == 0;
   if (repeats) source.axes.back().size = 1;
   Layout copy = gather(source, scratch_like(source));
   if (repeats) copy.axes.back() = layout.axes.back();
-  return *as_operand(copy);
+  return copy;
+}
+
+Operand Call::operand(const Layout& layout) {
+  if (const auto direct = as_operand(layout)) return *direct;
+  return *as_operand(copy(layout));
 }
 
 void Call::copy_out() const {

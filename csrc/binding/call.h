@@ -59,6 +59,8 @@ class Call {
   // An activation with neighbouring columns next to each other in memory: the view itself, or a
   // copy, made in `scratch` if that is spare. The kernel must allow `scratch` to replace the view.
   Layout stream(const View& view, Result& scratch);
+  // With contiguous rows, and lasting as long as the Call.
+  Layout copy(const Layout& layout);
   // Of a layout whose last axis holds the columns.
   Operand operand(const Layout& layout);
   Operand operand(const View& view) {

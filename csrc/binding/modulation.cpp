@@ -3,8 +3,23 @@
 namespace ditfuse {
 
 Modulation ModulationLayouts::operands(Call& call) const {
-  return {rows ? call.operand(*rows) : Operand{}, pick_step,
-          table ? call.operand(*table) : Operand{}};
+  Modulation modulation;
+  if (table) modulation.table = call.operand(*table);
+  if (!rows || choices.size == 0) return modulation;
+  modulation.pick_step = choices.step;
+  if (choices.size == 1 || as_operand(*rows)) {
+    modulation.rows = call.operand(*rows);
+    return modulation;
+  }
+  // The copy that Call::operand would make holds the first choice alone.
+  const int64_t token_axis = rows->rank() - 2;
+  Layout all = *rows;
+  all.axes[token_axis] = choices;
+  all = call.copy(all);
+  modulation.pick_step = all.axes[token_axis].step;
+  all.axes[token_axis] = rows->axes[token_axis];
+  modulation.rows = call.operand(all);
+  return modulation;
 }
 
 ModulationRules::ModulationRules(const Call& call, const View& activation, const View& index,
@@ -61,7 +76,7 @@ Layout ModulationRules::broadcast(const View& view) const {
 }
 
 // The first of the rows to choose from, broadcast over the tokens.
-Layout ModulationRules::choices(const View& view) {
+Layout ModulationRules::first_choice(const View& view) {
   std::optional<Layout> result;
   if (view.rank() >= 2) {
     Layout first = view;
@@ -78,19 +93,14 @@ Layout ModulationRules::choices(const View& view) {
     call_.fail(view.name, " must offer index as many rows as ", first_indexed_->name, ", ",
                first_indexed_->size(-2), ", got ", view.size(-2));
   }
-  // Operand would copy a layout like this, and the copy would hold the first choice alone.
-  if (!activation_.empty() && activation_.rows() <= kMaxRows && !as_operand(*result)) {
-    call_.fail(view.name, " beside index is limited to four leading axes that cannot be merged, got ",
-               shape_text(view.axes));
-  }
   return *std::move(result);
 }
 
 ModulationLayouts ModulationRules::check(const View& rows, const View& table) {
   ModulationLayouts layouts;
   if (rows.present() && index_) {
-    layouts.rows = choices(rows);
-    layouts.pick_step = rows.axis(-2).step;
+    layouts.rows = first_choice(rows);
+    layouts.choices = rows.axis(-2);
   } else if (rows.present()) {
     layouts.rows = broadcast(rows);
   }

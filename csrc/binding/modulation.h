@@ -11,7 +11,7 @@ enum class Matrix { kPerSample, kAmbiguous };
 
 struct ModulationLayouts {
   std::optional<Layout> rows;
-  int64_t pick_step = 0;
+  Axis choices{1, 0};  // the axis that the index picks along
   std::optional<Layout> table;
 
   Modulation operands(Call& call) const;
@@ -29,7 +29,7 @@ class ModulationRules {
 
  private:
   Layout broadcast(const View& view) const;
-  Layout choices(const View& view);
+  Layout first_choice(const View& view);
 
   const Call& call_;
   const View& activation_;

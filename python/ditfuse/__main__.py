@@ -30,7 +30,11 @@ def block_steps(device: torch.device, tokens: int) -> list[Step]:
     def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         return torch.randn(shape, device=device, dtype=dtype)
 
-    x, update, hidden = random(1, tokens, WIDTH), random(1, tokens, WIDTH), random(1, tokens, HIDDEN)
+    x, update, hidden = (
+        random(1, tokens, WIDTH),
+        random(1, tokens, WIDTH),
+        random(1, tokens, HIDDEN),
+    )
     shift, scale, gate = random(1, 3, WIDTH, dtype=torch.float32).chunk(3, 1)
     q, k, weight = x.unflatten(-1, (HEADS, -1)), update.unflatten(-1, (HEADS, -1)), random(WIDTH)
     angles = random(tokens, WIDTH // HEADS // 2, dtype=torch.float32)

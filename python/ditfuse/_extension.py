@@ -13,7 +13,7 @@ if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST_TORCH:
     )
 
 # After torch, whose libraries it links to, and after the check, which explains a failure better.
-from ditfuse import _C as native
+from ditfuse import _C as native  # noqa: E402
 
 __all__ = ["kernel_devices", "native", "serves"]
 

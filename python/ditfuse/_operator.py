@@ -2,11 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _any_requires_grad  # type: ignore[attr-defined]
+from torch._C import _any_requires_grad
 from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
@@ -22,12 +22,14 @@ from ditfuse._extension import kernel_devices, serves
 
 LIBRARY = torch.library.Library("ditfuse", "FRAGMENT")
 
+Results = TypeVar("Results")
+
 
 def _overload(name: str) -> Any:
     return getattr(torch.ops.ditfuse, name).default
 
 
-class _Entry(ABC):
+class _Entry(ABC, Generic[Results]):
     """One schema, in its public and its private form.
 
     A subclass says how to run it without a kernel: `fake` checks the arguments and allocates the
@@ -35,9 +37,9 @@ class _Entry(ABC):
     """
 
     def __init__(self, name: str, float64_is_native: bool) -> None:
-        self.public = _overload(name)
+        self.public: Callable[..., Results] = _overload(name)
         self._private = _overload(f"_{name}")._op
-        schema = self.public._schema.arguments
+        schema = _overload(name)._schema.arguments
         self._names = tuple(a.name for a in schema)
         self._defaults = tuple(a.default_value for a in schema)
         self._written = tuple(i for i, a in enumerate(schema) if a.alias_info is not None)
@@ -52,7 +54,7 @@ class _Entry(ABC):
     def fake(self, *arguments: Any) -> Any: ...
 
     @abstractmethod
-    def reference(self, *arguments: Any) -> Any: ...
+    def reference(self, *arguments: Any) -> Results: ...
 
     @abstractmethod
     def autograd(self, *arguments: Any) -> Any: ...
@@ -61,7 +63,7 @@ class _Entry(ABC):
         # The dispatcher drops trailing arguments that equal their defaults.
         return lambda *arguments: function(*arguments, *self._defaults[len(arguments) :])
 
-    def call(self, *arguments: Any) -> Any:
+    def call(self, *arguments: Any) -> Results:
         """Takes every argument of the schema, in order."""
         try:
             # The common case skips the Python autograd layer, which costs more than the launch.
@@ -71,7 +73,7 @@ class _Entry(ABC):
                 and not (is_grad_enabled() and _any_requires_grad(*arguments))
                 and not is_transformed()
             ):
-                results = self._private(*arguments)
+                results: Results = self._private(*arguments)
                 if self._written:
                     increment_version(self._outs(arguments))
                 return results
@@ -105,7 +107,7 @@ class _Entry(ABC):
             raise torch.OutOfMemoryError(f"{error} on {arguments[0].device}") from None
 
 
-class Operator(_Entry):
+class Operator(_Entry[Results]):
     """An op that returns new tensors.
 
     `fake` checks the arguments and returns empty results; `reference` computes them in plain
@@ -115,7 +117,7 @@ class Operator(_Entry):
     def __init__(
         self,
         name: str,
-        fake: Callable[..., Any],
+        fake: Callable[..., Results],
         reference: Callable[..., Any],
         *,
         float64_is_native: bool = False,
@@ -136,14 +138,14 @@ class Operator(_Entry):
         if is_transformed():
             return self.reference(*arguments)
         if needs_gradient(arguments):
-            return ReferenceGradient.apply(self.public, self._reference, *arguments)
+            return ReferenceGradient.apply(self.public, self._reference, *arguments)  # type: ignore[no-untyped-call]
         return below_autograd(self.public, arguments)
 
 
-class OutOperator(_Entry):
+class OutOperator(_Entry[None]):
     """The `_out` form of an Operator: the same arguments, with the results' tensors among them."""
 
-    def __init__(self, functional: Operator) -> None:
+    def __init__(self, functional: Operator[Any]) -> None:
         name = f"{functional.name}_out"
         self._functional = functional
         super().__init__(name, float64_is_native=False)

@@ -126,7 +126,7 @@ class PatchEmbed(nn.Module):
             device=device,
             dtype=dtype,
         )
-        self.register_load_state_dict_pre_hook(_accept_bare_convolution)
+        self.register_load_state_dict_pre_hook(_accept_bare_convolution)  # type: ignore[no-untyped-call]
 
     def forward(self, x: Tensor) -> Tensor:
         if _is_plain(self.proj):

@@ -39,7 +39,9 @@ def _normalize(
     h: Tensor, weight: Tensor | None, bias: Tensor | None, norm_type: str, eps: float
 ) -> Tensor:
     if norm_type not in ("layer", "rms"):
-        raise ValueError(f"ditfuse.reference: norm_type must be 'layer' or 'rms', got {norm_type!r}")
+        raise ValueError(
+            f"ditfuse.reference: norm_type must be 'layer' or 'rms', got {norm_type!r}"
+        )
     if norm_type == "layer":
         h = h - h.mean(-1, keepdim=True)
     h = h * torch.rsqrt((h * h).mean(-1, keepdim=True) + eps)

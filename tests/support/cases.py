@@ -15,19 +15,40 @@ TOKENS = 39
 
 def plain_norm(x, scale=None, shift=None, norm_type="layer", weight=None, bias=None, **options):
     return Call(
-        "fused_norm_scale_shift", x=x, weight=weight, bias=bias, scale=scale, shift=shift,
-        norm_type=norm_type, **options,
-    )  # fmt: skip
+        "fused_norm_scale_shift",
+        x=x,
+        weight=weight,
+        bias=bias,
+        scale=scale,
+        shift=shift,
+        norm_type=norm_type,
+        **options,
+    )
 
 
 def gated_norm(
-    residual, x, gate=None, scale=None, shift=None, norm_type="layer", weight=None, bias=None,
+    residual,
+    x,
+    gate=None,
+    scale=None,
+    shift=None,
+    norm_type="layer",
+    weight=None,
+    bias=None,
     **options,
-):  # fmt: skip
+):
     return Call(
-        "fused_scale_residual_norm_scale_shift", residual=residual, x=x, gate=gate, weight=weight,
-        bias=bias, scale=scale, shift=shift, norm_type=norm_type, **options,
-    )  # fmt: skip
+        "fused_scale_residual_norm_scale_shift",
+        residual=residual,
+        x=x,
+        gate=gate,
+        weight=weight,
+        bias=bias,
+        scale=scale,
+        shift=shift,
+        norm_type=norm_type,
+        **options,
+    )
 
 
 def gate_add(residual, update, gate, **options):
@@ -42,10 +63,14 @@ def rope(q, k=None, q_weight=None, k_weight=None, cos=None, sin=None, **options)
 
 def _indexed_with_tables(make, s):
     return gated_norm(
-        make(B, s, D), make(B, s, D), *make(B, 3, 3 * D).chunk(3, -1),
-        gate_table=make.fp32(D), scale_table=make.fp32(1, 1, D), shift_table=make.fp32(B, 1, D),
+        make(B, s, D),
+        make(B, s, D),
+        *make(B, 3, 3 * D).chunk(3, -1),
+        gate_table=make.fp32(D),
+        scale_table=make.fp32(1, 1, D),
+        shift_table=make.fp32(B, 1, D),
         index=make.integers(3, B, s),
-    )  # fmt: skip
+    )
 
 
 def _packed_rope(make, s):
@@ -55,9 +80,17 @@ def _packed_rope(make, s):
 
 def _odd_rope(make, s):
     return rope(
-        make(B, s, 3, 10), make(B, s, 1, 10), make.fp32(30), make(10), make(B, s, 1, 3),
-        make(B, s, 1, 3), norm_type="layer", interleaved=False, rotary_dim=6, q_bias=make(30),
-    )  # fmt: skip
+        make(B, s, 3, 10),
+        make(B, s, 1, 10),
+        make.fp32(30),
+        make(10),
+        make(B, s, 1, 3),
+        make(B, s, 1, 3),
+        norm_type="layer",
+        interleaved=False,
+        rotary_dim=6,
+        q_bias=make(30),
+    )
 
 
 CASES = {

@@ -65,7 +65,9 @@ def _modulated(h, terms, x, weight, bias, norm_type, eps=1e-5, **modulation):
 
 
 def rmsnorm(input, weight=None, eps=1e-6):
-    return [Exact(*_norm(input.double(), input.double().abs(), weight, None, "rms", eps), input.dtype)]
+    return [
+        Exact(*_norm(input.double(), input.double().abs(), weight, None, "rms", eps), input.dtype)
+    ]
 
 
 def fused_norm_scale_shift(x, **rest):
@@ -101,9 +103,14 @@ def residual_gate_add(residual, update, **rest):
 
 
 def timestep_embedding(
-    t, dim, flip_sin_to_cos=False, downscale_freq_shift=0.0, scale=1.0, max_period=10000,
+    t,
+    dim,
+    flip_sin_to_cos=False,
+    downscale_freq_shift=0.0,
+    scale=1.0,
+    max_period=10000,
     out_dtype=torch.float32,
-):  # fmt: skip
+):
     half = dim // 2
     periods = [max_period ** (i / (half - downscale_freq_shift)) for i in range(half)]
     angles = scale * t.double()[..., None] / torch.tensor(periods, dtype=torch.float64).to(t.device)
@@ -139,9 +146,19 @@ def patch_embed(x, weight, bias=None):
 
 
 def qk_norm_rope(
-    q, k, q_weight, k_weight, cos, sin, norm_type="rms", interleaved=True, eps=1e-6,
-    rotary_dim=None, q_bias=None, k_bias=None,
-):  # fmt: skip
+    q,
+    k,
+    q_weight,
+    k_weight,
+    cos,
+    sin,
+    norm_type="rms",
+    interleaved=True,
+    eps=1e-6,
+    rotary_dim=None,
+    q_bias=None,
+    k_bias=None,
+):
     def side(x, weight, bias):
         h, terms = x.double(), x.double().abs()
         if norm_type is not None:
@@ -154,7 +171,9 @@ def qk_norm_rope(
         size = x.shape[-1] if rotary_dim is None else rotary_dim
         channel = torch.arange(size, device=x.device)
         half = max(size // 2, 1)
-        pair, second = (channel // 2, channel % 2) if interleaved else (channel % half, channel // half)
+        pair, second = (
+            (channel // 2, channel % 2) if interleaved else (channel % half, channel // half)
+        )
         partner = channel + (1 - 2 * second) * (1 if interleaved else half)
         c, s = (t.double()[..., channel if t.shape[-1] == size else pair] for t in (cos, sin))
         c, s = (c[:, None], s[:, None]) if cos.dim() == 2 else (c, s)

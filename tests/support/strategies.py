@@ -104,7 +104,9 @@ class Drawer:
                 )
         if indexed:
             slack = self.pick(0, 0, 1)
-            arguments["index"] = self.integers(-slack, choices + slack, self.broadcastable(shape[:-1]))
+            arguments["index"] = self.integers(
+                -slack, choices + slack, self.broadcastable(shape[:-1])
+            )
         return arguments
 
     def affine(self, width):
@@ -124,7 +126,9 @@ def _rmsnorm(d):
 
 def _plain_norm(d):
     shape = d.shape()
-    return plain_norm(d.tensor(shape), **d.affine(shape[-1]), **d.modulation(shape, ["scale", "shift"]))
+    return plain_norm(
+        d.tensor(shape), **d.affine(shape[-1]), **d.modulation(shape, ["scale", "shift"])
+    )
 
 
 def _gated_norm(d):

@@ -44,7 +44,9 @@ def rope_calls(make, size, heads=5):
     for interleaved, span in itertools.product((True, False), (size, size * heads)):
         q, k = make(2, 3, heads, size), make(2, 3, heads, size)
         tables = make.fp32(3, size), make.fp32(3, size)
-        yield rope(q, k, make(span), make(span), *tables, interleaved=interleaved, norm_type="layer")
+        yield rope(
+            q, k, make(span), make(span), *tables, interleaved=interleaved, norm_type="layer"
+        )
 
 
 def every_variant(device):

@@ -160,7 +160,7 @@ def fused_scale_residual_norm_scale_shift(
     if gate is not None and isinstance(gate, (int, float)):
         if gate_table is not None:
             raise ValueError(f"ditfuse.{_GATED}: gate_table needs a tensor as gate, got {gate}")
-        gate, gate_number = None, float(gate)
+        gate_number, gate = float(gate), None
     operands = (residual, x, gate, weight, bias, scale, shift, is_rms(_GATED, norm_type), eps)
     options = (gate_number, gate_table, scale_table, shift_table, index)
     if out is None:

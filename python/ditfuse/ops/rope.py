@@ -45,7 +45,9 @@ def _check_affine(
     checks.shape(f"{side}_bias", bias, given.shape)
 
 
-def _check_tables(checks: Checks, x: Tensor, cos: Tensor, sin: Maybe, rotary_dim: int | None) -> None:
+def _check_tables(
+    checks: Checks, x: Tensor, cos: Tensor, sin: Maybe, rotary_dim: int | None
+) -> None:
     size = x.shape[-1] if rotary_dim is None else rotary_dim
     if not 0 <= size <= x.shape[-1] or size % 2 != 0:
         checks.fail(
@@ -57,7 +59,8 @@ def _check_tables(checks: Checks, x: Tensor, cos: Tensor, sin: Maybe, rotary_dim
         checks.fail(
             f"cos must end in {size // 2} values, one a pair, or {size}, one a channel, got {own}"
         )
-    checks.shape("sin", sin, own)
+    if sin is not None and not same_shape(sin.shape, own):
+        checks.fail(f"sin must have cos's shape {own}, got {list(sin.shape)}")
     full = [*x.shape[:-1], own[-1]]
     if not broadcasts([own[0], 1, own[1]] if len(own) == 2 else own, full):
         checks.fail(

@@ -1,0 +1,22 @@
+"""Launches every CUDA kernel variant, for compute-sanitizer to watch."""
+
+import sys
+
+from ditfuse import _C
+from support.call import Maker, launches
+from support.cases import CASES, TOKENS
+from support.variants import every_variant
+
+with launches() as ran:
+    calls = [case(Maker("cuda"), TOKENS) for name, case in CASES.items() if name != "patch_embed"]
+    for call in [*calls, *every_variant("cuda")]:
+        if "index" in call.tensors:
+            index = call.tensors["index"].cpu()
+            index.view(-1)[0] = -1
+            call = call.replace(index=index.cuda())
+        # Copying a result to the host makes initcheck report any byte that was not written.
+        for result in call.function():
+            result.cpu()
+missed = sorted(n for n in _C.launch_counts() if n.startswith("cuda") and n not in ran)
+print(f"{ran.total()} launches of {len(ran)} variants; missed: {missed}")
+sys.exit(bool(missed))

@@ -1,0 +1,70 @@
+"""Makes a million calls, spread over every case and door, and fails if memory grew."""
+
+import argparse
+import gc
+import mmap
+import sys
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import ditfuse
+from support.call import Maker
+from support.cases import CASES
+
+ALLOWED_BYTES = 1 << 20  # about a byte a call; the smallest allocation is 32
+
+
+def refused(x):
+    try:
+        ditfuse.rmsnorm(x, x)
+    except RuntimeError:
+        return
+    raise AssertionError("a weight of two axes was accepted")
+
+
+def doors(device):
+    for case in CASES.values():
+        call = case(Maker(device), 3)
+        yield call.function
+        op, arguments = call.schema_call()
+        yield partial(op, *arguments)
+        if call.has_out:
+            yield partial(call.function, [torch.empty_like(r) for r in call.function()])
+    yield partial(refused, Maker(device)(2, 8))
+
+
+def memory(device):
+    gc.collect()
+    host = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    if device == "cpu":
+        return {"host": host}
+    torch.cuda.synchronize()
+    return {
+        "host": host,
+        "tensors": torch.cuda.memory_allocated(),
+        "card": -torch.cuda.mem_get_info()[0],
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    device = parser.parse_args().device
+    calls = list(doors(device))
+
+    def run(count):
+        for i in range(count):
+            calls[i % len(calls)]()
+
+    run(20_000)
+    before = memory(device)
+    run(1_000_000)
+    growth = {name: value - before[name] for name, value in memory(device).items()}
+    print(f"1,000,000 calls on {device}; growth in bytes: {growth}")
+    return max(growth.values()) > ALLOWED_BYTES
+
+
+if __name__ == "__main__":
+    sys.exit(main())
