@@ -8,7 +8,7 @@ import torch
 
 import ditfuse
 from support.call import Call, Maker, launches
-from support.cases import CASES, TOKENS, each_case, gate_add, gated_norm, plain_norm, rope
+from support.cases import CASES, TOKENS, gate_add, gated_norm, plain_norm, rope
 from support.oracle import verify
 
 
@@ -138,7 +138,7 @@ def test_out_of_memory_has_its_own_type(device):
     verify(Call("rmsnorm", input=Maker(device)(2, 8)))
 
 
-@each_case
+@pytest.mark.parametrize("name", [n for n in CASES if n != "patch_embed"])  # that is F.linear's
 @pytest.mark.parametrize("tokens", [30 * TOKENS, 300 * TOKENS])
 def test_forward_allocates_only_its_results(cuda, name, tokens):
     call = CASES[name](Maker(cuda), tokens)
@@ -146,6 +146,4 @@ def test_forward_allocates_only_its_results(cuda, name, tokens):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     expected = sum(result.nbytes for result in call.function())
-    if call.op == "patch_embed":
-        expected += ditfuse.reference.patch_rows(call.lead, (1, 3, 4)).nbytes + 2**20  # cuBLAS's
     assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before <= expected

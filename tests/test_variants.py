@@ -47,7 +47,7 @@ def test_both_sides_of_every_row_plan(device, dtype):
 @pytest.mark.parametrize("step", [8, 4, 1])
 def test_both_sides_of_every_map_plan(device, dtype, step):
     def plans(width):
-        return [(p.segments, p.lanes) for p in (_C.plan_map(width, n) for n in (8, 16))]
+        return [(p.segments, p.lanes) for p in (_C.plan_map(width, n) for n in (4, 8, 16))]
 
     # Every width is an odd multiple of `step`, so it has that alignment and no better.
     for width in plan_boundaries(plans, range(step, 9000, 2 * step)):
@@ -61,8 +61,8 @@ def test_both_sides_of_every_rope_plan(device, dtype):
     for size in (2, 4, 6, 8, 16, 24, 32, 40, 64, 66, 72, 128, 130, 136, 256, 258, 264, 514, 1026):
         for call in rope_calls(make, size):
             verify(call)
-    # 128 heads of 128 are the most that one block holds.
-    for heads in (1, 3, 4, 8, 9, 128, 129):
+    # One block holds 256 heads of 128 16-bit values, or half as many of float32.
+    for heads in (1, 3, 4, 5, 8, 9, 17, 128, 129, 256, 257):
         for call in rope_calls(make, 128, heads):
             verify(call)
 

@@ -88,6 +88,7 @@ Layout ModulationRules::first_choice(const View& view) {
                activation_.name, " of shape ", shape_text(activation_.axes), ", got ",
                shape_text(view.axes));
   }
+  call_.require_rows(view.name, view.size(-2));
   if (!first_indexed_) first_indexed_ = &view;
   if (view.size(-2) != first_indexed_->size(-2)) {
     call_.fail(view.name, " must offer index as many rows as ", first_indexed_->name, ", ",

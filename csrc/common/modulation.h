@@ -7,15 +7,15 @@ namespace ditfuse {
 
 // The per-token index that picks a row of modulation.
 struct RowIndex {
-  static constexpr int64_t kOutOfRange = -1;
+  static constexpr int kOutOfRange = -1;
 
   Operand values;
   int64_t choices = 0;
 
-  DITFUSE_SHARED int64_t pick(uint32_t row) const {
+  DITFUSE_SHARED int pick(uint32_t row) const {
     if (!values.present()) return 0;
     const auto index = load_integer<int64_t>(values.row(row).data, values.dtype);
-    return index >= 0 && index < choices ? index : kOutOfRange;
+    return index >= 0 && index < choices ? static_cast<int>(index) : kOutOfRange;
   }
 };
 
@@ -24,11 +24,10 @@ struct Modulation {
   int64_t pick_step = 0;  // bytes between the rows that the index chooses from
   Operand table;
 
-  // kOptions is false in the kernels for calls with no table and no index, which need fewer
-  // registers.
-  template <bool kOptions, class Tile, class F>
-  DITFUSE_SHARED void visit(const Tile& tile, uint32_t row, int64_t pick, F&& f) const {
-    if constexpr (kOptions) {
+  // kTables is false in the kernels for calls with no table, which need fewer registers.
+  template <bool kTables, class Tile, class F>
+  DITFUSE_SHARED void visit(const Tile& tile, uint32_t row, int pick, F&& f) const {
+    if constexpr (kTables) {
       if (!present()) return;
       typename Tile::Values sum;
       if (rows.present()) {
@@ -43,14 +42,8 @@ struct Modulation {
       }
       f(sum);
     } else if (rows.present()) {
-      tile.visit(rows.row(row), f);
+      tile.visit(rows.row(row).offset(pick * pick_step), f);
     }
-  }
-
-  // Per-token rows come from DRAM, so ask for them while the activations are on their way.
-  template <class Tile>
-  DITFUSE_SHARED void prefetch(const Tile& tile, uint32_t row) const {
-    if (rows.row_step != 0) tile.prefetch(rows.row(row));
   }
 
   DITFUSE_SHARED bool present() const { return rows.present() || table.present(); }

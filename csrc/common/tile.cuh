@@ -48,11 +48,14 @@ class TileShape {
   // Calls f(run, address) for the runs within the row.
   template <class F>
   DITFUSE_DEVICE void each_address(char* data, int64_t step, F&& f) const {
-    char* const first = data + first_ * step;
+    char* address = data + first_ * step;
     const int64_t pitch = pitch_ * step;
     DITFUSE_UNROLL
-    for (int run = 0; run < kRuns; ++run) {
-      if (holds(run)) f(run, first + run * pitch);
+    for (int run = 0; run < kRuns; ++run, address += pitch) {
+      // Keeps one running address in registers, where the compiler would keep one for each run.
+      asm volatile("" : "+l"(address));
+      __builtin_assume(__isGlobal(address));
+      if (holds(run)) f(run, address);
     }
   }
 
@@ -111,7 +114,7 @@ class PackedTile : public TileShape<kCount, kPacks> {
 
   DITFUSE_DEVICE void prefetch(const Span& span) const {
     this->each_address(span.data, static_cast<int>(span.step), [](int, const char* address) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
     });
   }
 

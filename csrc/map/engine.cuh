@@ -14,7 +14,7 @@ struct MapGrid {
 };
 
 template <class Program, class Tile>
-__global__ void __launch_bounds__(512)
+__global__ void __launch_bounds__(kMaxSegmentLanes)
     map_kernel(const __grid_constant__ Program program, MapGrid grid) {
   const uint32_t row_block = grid.by_segments.divide(blockIdx.x);
   const uint32_t segment = blockIdx.x - row_block * grid.segments;
@@ -40,15 +40,11 @@ void launch_map(const Program& program, DType dtype, const Stream& stream) {
   if (!program.packable(4)) return launch_map_kernel<StridedTile<16>>(program, stream);
   with_float_type(dtype, [&](auto type) {
     using T = decltype(type);
-    if constexpr (std::is_same_v<T, BFloat16>) {  // TUNE
-      if (tune[2] == 1) return launch_map_kernel<PackedTile<T, 8, 1>>(program, stream);
-      if (tune[2] == 2) return launch_map_kernel<PackedTile<T, 8, 4>>(program, stream);
-      if (tune[2] == 3) return launch_map_kernel<PackedTile<T, 4, 4>>(program, stream);
-    }
+    // 16 bytes a thread is enough to fill the memory pipeline when nothing waits on a reduction.
     if constexpr (sizeof(T) == 2) {
-      if (!program.packable(8)) return launch_map_kernel<PackedTile<T, 4, 4>>(program, stream);
+      if (!program.packable(8)) return launch_map_kernel<PackedTile<T, 4, 2>>(program, stream);
     }
-    launch_map_kernel<PackedTile<T, 16 / sizeof(T), 2>>(program, stream);
+    launch_map_kernel<PackedTile<T, 16 / sizeof(T), 1>>(program, stream);
   });
 }
 

@@ -5,6 +5,8 @@
 
 namespace ditfuse {
 
+inline constexpr int kMaxSegmentLanes = 256;
+
 struct MapPlan {
   int64_t segments;  // a row
   int lanes;         // threads a segment
@@ -13,7 +15,7 @@ struct MapPlan {
 // Segments are of nearly equal size, so that a row's last one is not mostly idle.
 inline MapPlan plan_map(int64_t width, int elements_per_thread) {
   const int64_t threads = ceil_div(width, elements_per_thread);
-  const int64_t segments = ceil_div(threads, tune[1] ? tune[1] : 256);  // TUNE
+  const int64_t segments = ceil_div(threads, kMaxSegmentLanes);
   return {segments, static_cast<int>(round_lanes(ceil_div(threads, segments)))};
 }
 

@@ -31,14 +31,14 @@ void launch_packed_rows(const Program& program, int lanes, const Stream& stream)
   launch_row_kernel<Team, max_lanes(kPacks)>(program, lanes, stream);
 }
 
-// `general` is the same call as `program`, in the one form that the looping kernel is compiled for.
-template <class Program, class General>
-void launch_rows(const Program& program, const General& general, DType dtype, const Stream& stream) {
+template <class Program>
+void launch_rows(const Program& program, const Stream& stream) {
+  const DType dtype = program.x.dtype;
   const int size = info(dtype).size;
   const RowPlan plan = plan_row(program.width, size, program.packable(kPackBytes / size));
   if (plan.packs == 0) {
     using Team = LoopingTeam<StridedTile<kStridedElements>>;
-    return launch_row_kernel<Team, kMaxStridedLanes>(general, plan.lanes, stream);
+    return launch_row_kernel<Team, kMaxStridedLanes>(program, plan.lanes, stream);
   }
   with_float_type(dtype, [&](auto type) {
     using T = decltype(type);

@@ -1,7 +1,8 @@
 // The row engine: a prologue, a statistic over the row, and an epilogue. It knows no op by name.
 //
 // A Program supplies
-//   rows, width, population, centered(), packable(count)
+//   rows, width, x (whose dtype picks the kernel), population, centered(), packable(count)
+//   Row, made from a row's number, which carries notes from the prologue to the epilogue
 //   prologue(tile, row, values)              fills the values to be normalised
 //   epilogue(tile, row, values, statistics)  turns them into results and stores those
 // A Team, the threads that share a row, supplies
@@ -70,7 +71,8 @@ DITFUSE_SHARED Statistics measure(Team& team, const Population& population, bool
 
 // `width` is 0 for a team without a row, which must still join its warp's shuffles.
 template <class Program, class Team>
-DITFUSE_SHARED void normalize_row(const Program& program, Team& team, uint32_t row, int64_t width) {
+DITFUSE_SHARED void normalize_row(const Program& program, Team& team, uint32_t number, int64_t width) {
+  typename Program::Row row{number};
   typename Team::Tile::Values values;
   bool loaded = Team::kHoldsRow;
   if constexpr (Team::kHoldsRow) {

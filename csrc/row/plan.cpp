@@ -21,12 +21,15 @@ RowPlan plan_row(int64_t width, int element_size, bool packable) {
   if (tune[0] && with(tune[0]).lanes <= max_lanes(tune[0])) return with(tune[0]);  // TUNE
   // Narrow rows need as many lanes as they can get, or a warp's accesses fall apart into sectors.
   if (row_packs <= kWarp) return with(2);
-  // The tiling that leaves the fewest idle slots; the earlier wins a tie.
+  // The tiling that leaves the fewest idle slots. The earlier wins a tie, unless its block is so
+  // large that few fit on a multiprocessor.
+  constexpr int kRoomyLanes = 256;
   RowPlan best{kMaxRowPacks + 1, 1};
-  for (const int packs : {3, 4, 2}) {
+  for (const int packs : {3, 2, 4}) {
     const RowPlan plan = with(packs);
     if (plan.lanes > max_lanes(packs)) continue;
-    if (plan.lanes * plan.packs < best.lanes * best.packs) best = plan;
+    const int saved = best.lanes * best.packs - plan.lanes * plan.packs;
+    if (saved > 0 || (saved == 0 && best.lanes > kRoomyLanes && plan.lanes < best.lanes)) best = plan;
   }
   return best;
 }

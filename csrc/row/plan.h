@@ -8,8 +8,8 @@ namespace ditfuse {
 
 inline constexpr int kPackBytes = 16;
 inline constexpr int kMaxRowPacks = 2048;  // the widest row that a block holds in registers
-inline constexpr int kStridedElements = 8;  // a lane's columns in one pass of the looping kernel
-inline constexpr int kMaxStridedLanes = 512;
+inline constexpr int kStridedElements = 16;  // a lane's columns in one pass of the looping kernel
+inline constexpr int kMaxStridedLanes = 256;
 
 // Bigger fragments need more registers than a block of 1024 threads can give each.
 constexpr int max_lanes(int packs) { return packs == 2 ? 1024 : 512; }

@@ -23,15 +23,26 @@ class Reducer {
   using Total = float;
 
   DITFUSE_DEVICE float sum(float value) {
-    __shared__ float warp_sums[2][kWarp];
+    __shared__ float4 warp_sums[2][kWarp / 4];
     const int lanes = blockDim.x;
     value = sum_in_warp(value, lanes);
     if (lanes <= kWarp) return value;
-    float* const sums = warp_sums[calls_++];
+    // Sums are read four at a time, so the last warp pads them with zeros.
+    float4* const sums = warp_sums[calls_++];
+    const int warps = lanes / kWarp;
     const int lane = threadIdx.x % kWarp;
-    if (lane == 0) sums[threadIdx.x / kWarp] = value;
+    const int slot = threadIdx.x / kWarp + lane;
+    if (lane == 0 || (threadIdx.x >= lanes - kWarp && slot < kWarp)) {
+      reinterpret_cast<float*>(sums)[slot] = lane == 0 ? value : 0.0f;
+    }
     __syncthreads();
-    return sum_in_warp(lane < lanes / kWarp ? sums[lane] : 0.0f, kWarp);
+    float total = 0.0f;
+#pragma unroll 1
+    for (int quad = 0; quad * 4 < warps; ++quad) {
+      const float4 four = sums[quad];
+      total += (four.x + four.y) + (four.z + four.w);
+    }
+    return total;
   }
 
  private:

@@ -35,7 +35,8 @@ def map_calls(make, width, rows=3):
     """One call of each program of the map engine, on rows with gaps between them."""
     a, b = make(2, rows, 2 * width).chunk(2, -1)
     yield gate_add(a, b, make.fp32(2, 1, width))
-    yield gate_add(a, b, make(2, rows, width), index=make.integers(rows, 2, rows))
+    index = make.integers(rows, 2, rows)
+    yield gate_add(a, b, make(2, rows, width), gate_table=make(width), index=index)
     yield Call("gelu", x=a)
     yield Call("silu_mul", a=a, b=b)
 

@@ -1,6 +1,5 @@
 #include "binding/modulation.h"
 #include "binding/registry.h"
-#include "common/lanes.h"  // TUNE
 #include "ops/norm/norm.h"
 
 namespace ditfuse {
@@ -75,7 +74,6 @@ std::pair<Tensor, OptionalTensor> run_fused(const FusedArguments& a, const Optio
     norm.width = static_cast<int>(x.width());
     norm.population = Population::of(x.width(), a.eps);
     norm.layer_norm = !a.rms;
-    norm.prefetch = !tune[3];  // TUNE
     norm.gate_number = static_cast<float>(a.gate_number);
     norm.x = call.operand(call.stream(x, y));
     norm.y = call.operand(y.layout);

@@ -7,9 +7,8 @@ namespace ditfuse {
 
 template <bool kResidual>
 void launch_fused_norm(const FusedNorm& norm, const Stream& stream) {
-  const FusedNormProgram<kResidual, true> general{norm};
-  if (norm.has_options()) return launch_rows(general, general, norm.x.dtype, stream);
-  launch_rows(FusedNormProgram<kResidual, false>{norm}, general, norm.x.dtype, stream);
+  if (norm.has_tables()) return launch_rows(FusedNormProgram<kResidual, true>{norm}, stream);
+  launch_rows(FusedNormProgram<kResidual, false>{norm}, stream);
 }
 
 }  // namespace ditfuse

@@ -3,7 +3,7 @@
 namespace ditfuse {
 
 void run_cuda(const RmsNorm& norm, const Stream& stream) {
-  launch_rows(norm, norm, norm.x.dtype, stream);
+  launch_rows(norm, stream);
 }
 
 void run_cuda(const FusedNorm& norm, const Stream& stream) {

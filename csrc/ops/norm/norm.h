@@ -10,8 +10,19 @@
 
 namespace ditfuse {
 
+// The first rows find the parameters in DRAM, and would wait for one after the other once their
+// statistic is known. Later rows find them in L1.
+template <class Tile, class... Operands>
+DITFUSE_SHARED void warm_parameters(const Tile& tile, uint32_t row, const Operands&... parameters) {
+  constexpr uint32_t kFirstRows = 256;
+  if (row >= kFirstRows) return;
+  ((parameters.present() ? tile.prefetch(parameters.row(row)) : void()), ...);
+}
+
 // out = x / rms(x) * weight
 struct RmsNorm {
+  using Row = uint32_t;
+
   int64_t rows;
   int width;
   Population population;
@@ -22,13 +33,14 @@ struct RmsNorm {
   DITFUSE_SHARED bool centered() const { return false; }
 
   template <class Tile>
-  DITFUSE_SHARED void prologue(const Tile& tile, uint32_t row, typename Tile::Values& h) const {
+  DITFUSE_SHARED void prologue(const Tile& tile, Row row, typename Tile::Values& h) const {
     const auto xs = tile.fetch(x.row(row));
+    warm_parameters(tile, row, weight);
     tile.each([&](int i) { h[i] = xs[i]; });
   }
 
   template <class Tile>
-  DITFUSE_SHARED void epilogue(const Tile& tile, uint32_t row, typename Tile::Values& h,
+  DITFUSE_SHARED void epilogue(const Tile& tile, Row row, typename Tile::Values& h,
                                const Statistics& statistics) const {
     tile.each([&](int i) { h[i] = statistics.normalize(h[i]); });
     if (weight.present()) {
@@ -44,15 +56,13 @@ struct FusedNorm {
   int width;
   Population population;
   bool layer_norm;
-  bool prefetch;  // TUNE
   float gate_number;  // stands in for an absent gate
   Operand x, residual, y, residual_out, weight, bias;
   Modulation gate, scale, shift;
   RowIndex index;
 
-  bool has_options() const {
-    return index.values.present() || gate.table.present() || scale.table.present() ||
-           shift.table.present();
+  bool has_tables() const {
+    return gate.table.present() || scale.table.present() || shift.table.present();
   }
 
   bool packable(int count) const {
@@ -62,57 +72,62 @@ struct FusedNorm {
   }
 };
 
-template <bool kResidual, bool kOptions>
+template <bool kResidual, bool kTables>
 struct FusedNormProgram : FusedNorm {
+  struct Row {
+    uint32_t number;
+    int pick = 0;
+  };
+
   static std::string name() {
-    return std::string(kResidual ? "residual_norm" : "norm") + (kOptions ? "+options" : "");
+    return std::string(kResidual ? "residual_norm" : "norm") + (kTables ? "+tables" : "");
   }
 
   DITFUSE_SHARED bool centered() const { return layer_norm; }
-  DITFUSE_SHARED int64_t pick(uint32_t row) const { return kOptions ? index.pick(row) : 0; }
 
   template <class Tile>
-  DITFUSE_SHARED void prologue(const Tile& tile, uint32_t row, typename Tile::Values& h) const {
-    const auto xs = tile.fetch(x.row(row));
-    const auto prefetch_modulation = [&] {
-      if (!prefetch) return;  // TUNE
-      scale.prefetch(tile, row);
-      shift.prefetch(tile, row);
+  DITFUSE_SHARED void prologue(const Tile& tile, Row& row, typename Tile::Values& h) const {
+    const auto xs = tile.fetch(x.row(row.number));
+    const auto look_ahead = [&] {
+      warm_parameters(tile, row.number, scale.rows, shift.rows);
+      row.pick = index.pick(row.number);
     };
     if constexpr (kResidual) {
-      const auto residuals = tile.fetch(residual.row(row));
-      prefetch_modulation();
-      const int64_t picked = pick(row);
-      if (picked == RowIndex::kOutOfRange) return tile.each([&](int i) { h[i] = NAN; });
-      if (!gate.present()) tile.each([&](int i) { h[i] = fmaf(gate_number, xs[i], residuals[i]); });
-      gate.visit<kOptions>(tile, row, picked, [&](const auto& g) {
-        tile.each([&](int i) { h[i] = fmaf(g[i], xs[i], residuals[i]); });
-      });
+      const auto residuals = tile.fetch(residual.row(row.number));
+      look_ahead();
+      const auto add = [&](auto&& factor) {
+        tile.each([&](int i) { h[i] = fmaf(factor(i), xs[i], residuals[i]); });
+      };
+      if (row.pick == RowIndex::kOutOfRange || !gate.present()) {
+        const float number = row.pick == RowIndex::kOutOfRange ? NAN : gate_number;
+        return add([&](int) { return number; });
+      }
+      gate.visit<kTables>(tile, row.number, row.pick,
+                          [&](const auto& g) { add([&](int i) { return g[i]; }); });
     } else {
-      prefetch_modulation();
-      const bool poisoned = pick(row) == RowIndex::kOutOfRange;
-      tile.each([&](int i) { h[i] = poisoned ? NAN : xs[i]; });
+      look_ahead();
+      tile.each([&](int i) { h[i] = xs[i]; });
     }
   }
 
   template <class Tile>
-  DITFUSE_SHARED void epilogue(const Tile& tile, uint32_t row, typename Tile::Values& h,
-                               const Statistics& statistics) const {
-    if constexpr (kResidual) tile.store(residual_out.row(row), h);
+  DITFUSE_SHARED void epilogue(const Tile& tile, Row row, typename Tile::Values& h,
+                               Statistics statistics) const {
+    if constexpr (kResidual) tile.store(residual_out.row(row.number), h);
+    if (row.pick == RowIndex::kOutOfRange) statistics.inverse_deviation = NAN;
     tile.each([&](int i) { h[i] = statistics.normalize(h[i]); });
     const auto add = [&](const auto& terms) { tile.each([&](int i) { h[i] += terms[i]; }); };
     if (weight.present()) {
       tile.visit(weight.first_row(), [&](const auto& w) { tile.each([&](int i) { h[i] *= w[i]; }); });
     }
     if (bias.present()) tile.visit(bias.first_row(), add);
-    const int64_t picked = pick(row);
-    if (picked != RowIndex::kOutOfRange) {
-      scale.visit<kOptions>(tile, row, picked, [&](const auto& s) {
+    if (row.pick != RowIndex::kOutOfRange) {
+      scale.visit<kTables>(tile, row.number, row.pick, [&](const auto& s) {
         tile.each([&](int i) { h[i] = fmaf(h[i], s[i], h[i]); });
       });
-      shift.visit<kOptions>(tile, row, picked, add);
+      shift.visit<kTables>(tile, row.number, row.pick, add);
     }
-    tile.store(y.row(row), h);
+    tile.store(y.row(row.number), h);
   }
 };
 

@@ -5,7 +5,7 @@
 namespace ditfuse {
 
 void run_cuda(const GatedResidual& op, const Stream& stream) {
-  if (op.has_options()) return launch_map(GatedResidualProgram<true>{op}, op.out.dtype, stream);
+  if (op.has_tables()) return launch_map(GatedResidualProgram<true>{op}, op.out.dtype, stream);
   launch_map(GatedResidualProgram<false>{op}, op.out.dtype, stream);
 }
 

@@ -18,27 +18,27 @@ struct GatedResidual {
   Modulation gate;
   RowIndex index;
 
-  bool has_options() const { return index.values.present() || gate.table.present(); }
+  bool has_tables() const { return gate.table.present(); }
 
   bool packable(int count) const {
     return ditfuse::packable(count, width, {&residual, &update, &out}, {&gate.rows, &gate.table});
   }
 };
 
-template <bool kOptions>
+template <bool kTables>
 struct GatedResidualProgram : GatedResidual {
-  static std::string name() { return kOptions ? "gated_residual+options" : "gated_residual"; }
+  static std::string name() { return kTables ? "gated_residual+tables" : "gated_residual"; }
 
   template <class Tile>
   DITFUSE_SHARED void operator()(const Tile& tile, uint32_t row) const {
     const auto residuals = tile.fetch(residual.row(row));
     const auto updates = tile.fetch(update.row(row));
-    const int64_t picked = kOptions ? index.pick(row) : 0;
+    const int picked = index.pick(row);
     typename Tile::Values values;
     if (picked == RowIndex::kOutOfRange || !gate.present()) {
       tile.each([&](int i) { values[i] = picked == RowIndex::kOutOfRange ? NAN : 1.0f; });
     } else {
-      gate.visit<kOptions>(tile, row, picked,
+      gate.visit<kTables>(tile, row, picked,
                            [&](const auto& g) { tile.each([&](int i) { values[i] = g[i]; }); });
     }
     round_to(gate_dtype, tile, values);

@@ -43,6 +43,20 @@ TableForm table_form(const Rope& rope) {
   return complex ? TableForm::kComplex : TableForm::kPerPair;
 }
 
+bool same_strides(const HeadOperand& a, const HeadOperand& b) {
+  const Operand &x = a.tokens, &y = b.tokens;
+  for (int j = 0; j < Operand::kMaxJumps; ++j) {
+    if (x.jumps[j].bytes != y.jumps[j].bytes) return false;
+  }
+  return x.dtype == y.dtype && x.row_step == y.row_step && a.head_step == b.head_step;
+}
+
+// A token's heads are dealt evenly to as few teams as can hold them.
+int64_t group_count(const RopeSide& side) {
+  if (tune[6]) return ceil_div(std::max(side.heads, 1), tune[6]);  // TUNE
+  return ceil_div(std::max(side.heads, 1), heads_per_thread(info(side.x.tokens.dtype).size));
+}
+
 bool fits_packed_kernel(const Rope& rope) {
   const RopeSide& lead = leading_side(rope);
   const auto readable = [&](const HeadOperand& parameter) {
@@ -55,7 +69,7 @@ bool fits_packed_kernel(const Rope& rope) {
   for (const RopeSide& side : rope.sides) {
     if (side.rows() == 0) continue;
     const bool reducible = side.across_heads
-                               ? lanes * ceil_div(side.heads, kHeadsPerThread) <= kMaxRopeThreads
+                               ? lanes * group_count(side) <= kMaxRopeThreads
                                : lanes <= kWarp;
     if (!reducible || side.across_heads != lead.across_heads || !readable(side.weight) ||
         !readable(side.bias) ||
@@ -64,7 +78,7 @@ bool fits_packed_kernel(const Rope& rope) {
     }
   }
   return rope.head_size % kChannelsPerThread == 0 && rope.rotary_size % kChannelsPerThread == 0 &&
-         (table_form(rope) == TableForm::kComplex || (readable(rope.cos) && readable(rope.sin)));
+         same_strides(rope.cos, rope.sin) && (table_form(rope) == TableForm::kComplex || (readable(rope.cos) && readable(rope.sin)));
 }
 
 template <class T, bool kInterleaved, bool kAcrossHeads>
@@ -77,16 +91,18 @@ struct PackedRope {
   static void run(const Rope& rope, const Stream& stream) {
     RopeGrid grid{};
     grid.table_form = table_form(rope);
+    grid.cos_to_sin = reinterpret_cast<intptr_t>(rope.sin.tokens.data) - reinterpret_cast<intptr_t>(rope.cos.tokens.data);
     grid.lanes = rope.head_size / kChannelsPerThread;
     // Only a head's own statistic needs its lanes to be a power of two, for the shuffles.
     if (!kAcrossHeads && rope.norm != Rope::Norm::kNone) grid.lanes = round_lanes(grid.lanes);
     grid.by_lanes = Divisor::of(grid.lanes);
     for (const int i : {0, 1}) {
-      grid.groups[i] = ceil_div(std::max(rope.sides[i].heads, 1), kHeadsPerThread);
+      grid.groups[i] = group_count(rope.sides[i]);
+      grid.group_heads[i] = ceil_div(rope.sides[i].heads, grid.groups[i]);
       grid.by_groups[i] = Divisor::of(grid.groups[i]);
     }
     grid.teams_per_block = kAcrossHeads ? std::max(grid.groups[0], grid.groups[1])
-                                        : (tune[5] ? tune[5] : kSharedBlock) / grid.lanes;  // TUNE
+                                        : (tune[5] ? tune[5] : 64) / grid.lanes;  // TUNE
     const auto blocks = [&](int i) {
       const int64_t tokens = rope.sides[i].tokens;
       return kAcrossHeads ? tokens : ceil_div(tokens * grid.groups[i], grid.teams_per_block);

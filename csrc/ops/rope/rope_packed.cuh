@@ -1,5 +1,5 @@
-// The fast kernel. A thread holds four pairs of channels in each of four heads of one token, so
-// that it reads the weights and tables, which outweigh the activations, once for all four.
+// The fast kernel. A thread holds four pairs of channels in each of several heads of one token,
+// so that it reads the weights and tables, which outweigh one head, once for all of them.
 #pragma once
 
 #include <algorithm>
@@ -10,9 +10,10 @@
 
 namespace ditfuse {
 
-inline constexpr int kHeadsPerThread = 4;
 inline constexpr int kChannelsPerThread = 8;
 inline constexpr int kMaxRopeThreads = 512;
+
+constexpr DITFUSE_SHARED int heads_per_thread(int element_size) { return 16 / element_size; }
 
 // The blocks of q and k take turns while both last, so that they meet a token's tables in L2.
 struct RopeBlocks {
@@ -38,9 +39,11 @@ struct RopeGrid {
   uint32_t lanes;
   uint32_t teams_per_block;
   uint32_t groups[2];
+  int group_heads[2];
   Divisor by_lanes;
   Divisor by_groups[2];
   TableForm table_form;
+  int64_t cos_to_sin;  // bytes; the two tables have the same strides
 };
 
 template <class T, bool kInterleaved>
@@ -54,48 +57,86 @@ class RopeThread {
       : first_pair_(lane * kQuad), rotates_(lane * kChannelsPerThread < rope.rotary_size) {
     const int half = rope.rotary_size / 2;
     low_ = kInterleaved ? lane * kChannelsPerThread : first_pair_ + (rotates_ ? 0 : half);
-    high_ = low_ + (kInterleaved ? kQuad : rotates_ ? half : rope.head_size / 2 - half);
+    gap_ = rotates_ ? half : rope.head_size / 2 - half;
   }
 
   DITFUSE_DEVICE bool rotates() const { return rotates_; }
+
+  // Where load and store find this thread's channels of a head.
+  DITFUSE_DEVICE char* within(const Span& head) const { return head.data + low_ * sizeof(T); }
+
+  template <class F>
+  static DITFUSE_DEVICE void each(F&& f) {
+    DITFUSE_UNROLL
+    for (int i = 0; i < kChannelsPerThread; ++i) f(i);
+  }
 
   // One head's channels as they lie in memory, in one vector where they are neighbours.
   struct Head {
     static constexpr int kCount = kInterleaved && sizeof(T) == 2 ? kChannelsPerThread : kQuad;
     Pack<T, kCount> packs[kChannelsPerThread / kCount];
     DITFUSE_DEVICE float operator[](int i) const { return packs[i / kCount][i % kCount]; }
+
+    // Makes the compiler widen the values again, and not keep them at twice the size.
+    DITFUSE_DEVICE void forget_widened() {
+      DITFUSE_UNROLL
+      for (auto& pack : packs) {
+        DITFUSE_UNROLL
+        for (uint32_t& word : pack.words) asm volatile("" : "+r"(word));
+      }
+    }
   };
 
   DITFUSE_DEVICE void load(const char* from, Head& head) const {
     DITFUSE_UNROLL
     for (int i = 0; i < kChannelsPerThread; i += Head::kCount) {
-      head.packs[i / Head::kCount].template load<Reuse::kOnce>(from + (i ? high_ : low_) * sizeof(T));
+      head.packs[i / Head::kCount].template load<Reuse::kOnce>(from + (i ? gap() : 0) * sizeof(T));
     }
   }
 
   DITFUSE_DEVICE void store(char* to, const Channels& values) const {
     DITFUSE_UNROLL
     for (int i = 0; i < kChannelsPerThread; i += Head::kCount) {
-      Pack<T, Head::kCount>::store(to + (i ? high_ : low_) * sizeof(T), values.values + i);
+      Pack<T, Head::kCount>::store(to + (i ? gap() : 0) * sizeof(T), values.values + i);
     }
   }
 
   DITFUSE_DEVICE void read_channels(const Span& span, Channels& values) const {
-    read_quads<2>(span, {low_, high_}, values.values);
+    with_parameter_type(span.dtype, [&](auto type) {
+      const Quads<decltype(type)> quads = read_quads<decltype(type)>(span.data);
+      each([&](int i) { values[i] = quads[i]; });
+    });
   }
 
-  DITFUSE_DEVICE void read_table(const Span& span, TableForm form, Channels& values) const {
-    if (form == TableForm::kPerChannel) return read_channels(span, values);
-    float pairs[kQuad];
-    if (form == TableForm::kPerPair) {
-      read_quads<1>(span, {first_pair_}, pairs);
-    } else {
-      const float* const parts = reinterpret_cast<const float*>(span.data) + 2 * first_pair_;
+  // Both tables are asked for before either is used, so that they cost one trip to memory.
+  DITFUSE_DEVICE void read_tables(const Span& span, const RopeGrid& grid, Channels& cos,
+                                  Channels& sin) const {
+    const auto spread = [&](auto&& cosines, auto&& sines) {
       DITFUSE_UNROLL
-      for (int pair = 0; pair < kQuad; ++pair) pairs[pair] = parts[2 * pair];
+      for (int pair = 0; pair < kQuad; ++pair) {
+        cos[first(pair)] = cos[second(pair)] = cosines(pair);
+        sin[first(pair)] = sin[second(pair)] = sines(pair);
+      }
+    };
+    if (grid.table_form == TableForm::kComplex) {
+      const char* const parts = span.data + first_pair_ * 8;
+      return spread([&](int pair) { return ditfuse::load<float>(parts + 8 * pair); },
+                    [&](int pair) { return ditfuse::load<float>(parts + grid.cos_to_sin + 8 * pair); });
     }
-    DITFUSE_UNROLL
-    for (int pair = 0; pair < kQuad; ++pair) values[first(pair)] = values[second(pair)] = pairs[pair];
+    with_parameter_type(span.dtype, [&](auto type) {
+      using U = decltype(type);
+      if (grid.table_form == TableForm::kPerChannel) {
+        const Quads<U> cosines = read_quads<U>(span.data);
+        const Quads<U> sines = read_quads<U>(span.data + grid.cos_to_sin);
+        each([&](int i) { cos[i] = cosines[i], sin[i] = sines[i]; });
+      } else {
+        Pack<U, kQuad> cosines, sines;
+        const char* const pairs = span.data + first_pair_ * sizeof(U);
+        cosines.template load<Reuse::kOften>(pairs);
+        sines.template load<Reuse::kOften>(pairs + grid.cos_to_sin);
+        spread([&](int pair) { return cosines[pair]; }, [&](int pair) { return sines[pair]; });
+      }
+    });
   }
 
   DITFUSE_DEVICE void rotate_all(Channels& values, const Channels& cos, const Channels& sin) const {
@@ -110,25 +151,38 @@ class RopeThread {
   static constexpr DITFUSE_DEVICE int first(int pair) { return kInterleaved ? 2 * pair : pair; }
   static constexpr DITFUSE_DEVICE int second(int pair) { return first(pair) + (kInterleaved ? 1 : kQuad); }
 
-  template <int kQuads>
-  static DITFUSE_DEVICE void read_quads(const Span& span, const int (&columns)[kQuads], float* values) {
-    const auto read = [&](auto type) {
-      using U = decltype(type);
-      Pack<U, kQuad> quads[kQuads];
-      DITFUSE_UNROLL
-      for (int q = 0; q < kQuads; ++q) {
-        quads[q].template load<Reuse::kOften>(span.data + columns[q] * sizeof(U));
-      }
-      DITFUSE_UNROLL
-      for (int i = 0; i < kQuads * kQuad; ++i) values[i] = quads[i / kQuad][i % kQuad];
-    };
-    if (std::is_same_v<T, float> || span.dtype == DType::kFloat32) return read(float{});
-    read(T{});
+  template <class F>
+  static DITFUSE_DEVICE void with_parameter_type(DType dtype, F&& f) {
+    if (std::is_same_v<T, float> || dtype == DType::kFloat32) return f(float{});
+    f(T{});
   }
 
-  int first_pair_;
+  template <class U>
+  struct Quads {
+    Pack<U, kQuad> low, high;
+    DITFUSE_DEVICE float operator[](int i) const { return i < kQuad ? low[i] : high[i - kQuad]; }
+  };
+
+  template <class U>
+  DITFUSE_DEVICE Quads<U> read_quads(const char* head) const {
+    Quads<U> quads;
+    const char* const low = head + low_ * sizeof(U);
+    quads.low.template load<Reuse::kOften>(low);
+    quads.high.template load<Reuse::kOften>(low + gap() * sizeof(U));
+    return quads;
+  }
+
+  DITFUSE_DEVICE uint32_t gap() const { return kInterleaved ? kQuad : gap_; }
+
+  uint32_t first_pair_;
   bool rotates_;
-  int low_, high_;
+  uint32_t low_;  // the first quad's channel
+  uint32_t gap_;  // channels from there to the second
+};
+
+template <bool kValue>
+struct Constant {
+  constexpr DITFUSE_DEVICE operator bool() const { return kValue; }
 };
 
 // What `measure` needs of a tile and of a team, for one head's channels.
@@ -154,9 +208,10 @@ struct HeadTeam {
 // With kAcrossHeads a block is one token; otherwise its teams run on from token to token.
 // Left to itself the compiler takes 128 registers, and too few loads are in flight.
 template <class T, bool kInterleaved, bool kAcrossHeads>
-__global__ void __maxnreg__(sizeof(T) == 4 ? 112 : kAcrossHeads ? 88 : 72)
+__global__ void __maxnreg__(sizeof(T) == 4 || (kAcrossHeads && !kInterleaved) ? 112 : 96)
     packed_rope_kernel(const __grid_constant__ Rope rope, const __grid_constant__ RopeGrid grid) {
   using Thread = RopeThread<T, kInterleaved>;
+  constexpr int kHeads = heads_per_thread(sizeof(T));
   const int which = grid.blocks.side();
   const RopeSide& side = rope.sides[which];
   const uint32_t team = grid.by_lanes.divide(threadIdx.x);
@@ -168,72 +223,73 @@ __global__ void __maxnreg__(sizeof(T) == 4 ? 112 : kAcrossHeads ? 88 : 72)
     token = grid.by_groups[which].divide(index);
     group = index - token * grid.groups[which];
   }
-  const int first_head = group * kHeadsPerThread;
+  const int group_heads = grid.group_heads[which];
+  const int first_head = group * group_heads;
   const bool live = team < grid.teams_per_block && token < side.tokens &&
                     lane * kChannelsPerThread < rope.head_size;
-  const int live_heads = live ? side.heads - first_head : 0;  // may lie outside [0, 4]
+  const int live_heads = live ? min(side.heads - first_head, group_heads) : 0;  // may be negative
   const Thread thread(rope, lane);
-  const char* const from = side.x.at(token, first_head).data;
+  const char* from = thread.within(side.x.at(token, first_head));
   wait_for_previous_kernel();
 
-  typename Thread::Head heads[kHeadsPerThread];
+  typename Thread::Head heads[kHeads];
   DITFUSE_UNROLL
-  for (int h = 0; h < kHeadsPerThread; ++h) {
-    if (h < live_heads) thread.load(from + h * side.x.head_step, heads[h]);
+  for (int h = 0; h < kHeads; ++h, from += side.x.head_step) {
+    if (h < live_heads) thread.load(from, heads[h]);
   }
 
   typename Thread::Channels cos = {}, sin = {}, weight = {{1, 1, 1, 1, 1, 1, 1, 1}};
-  const auto read_tables = [&](int head) {
-    if (!thread.rotates()) return;
-    thread.read_table(rope.cos.at(token, head), grid.table_form, cos);
-    thread.read_table(rope.sin.at(token, head), grid.table_form, sin);
-  };
+  const Span table = rope.cos.at(token, first_head);
   const auto read_weight = [&](int head) {
-    if (!side.weight.present()) return;
-    thread.read_channels(side.weight.of_head(head), weight);
+    if (side.weight.present()) thread.read_channels(side.weight.of_head(head), weight);
   };
   if (live_heads > 0) {
-    read_tables(first_head);
-    read_weight(first_head);
+    if (thread.rotates()) thread.read_tables(table, grid, cos, sin);
+    if (!kAcrossHeads) read_weight(0);
   }
 
-  const bool centered = rope.norm == Rope::Norm::kLayer;
-  Statistics statistics{0.0f, 1.0f};
-  if constexpr (kAcrossHeads) {
-    Reducer block;
-    statistics = measure(block, side.population, centered, [&](auto&& f) {
-      DITFUSE_UNROLL
-      for (int h = 0; h < kHeadsPerThread; ++h) f(HeadTile{h < live_heads}, heads[h]);
-    });
-  }
-
-  char* to = side.out.at(token, first_head).data;
-  DITFUSE_UNROLL
-  for (int h = 0; h < kHeadsPerThread; ++h, to += side.out.head_step) {
-    const bool live_head = h < live_heads;
-    typename Thread::Channels values;
-    const auto each = [](auto&& f) {
-      DITFUSE_UNROLL
-      for (int i = 0; i < kChannelsPerThread; ++i) f(i);
-    };
-    each([&](int i) { values[i] = heads[h][i]; });
-    if (!kAcrossHeads && rope.norm != Rope::Norm::kNone) {
-      HeadTeam head{static_cast<int>(grid.lanes)};
-      statistics = measure(head, side.population, centered,
-                           [&](auto&& f) { f(HeadTile{live_head}, values); });
+  // RMS norm gets code of its own, which subtracts no mean.
+  const auto finish = [&](auto centered) {
+    Statistics statistics{0.0f, 1.0f};
+    if constexpr (kAcrossHeads) {
+      Reducer block;
+      statistics = measure(block, side.population, centered, [&](auto&& f) {
+        DITFUSE_UNROLL
+        for (int h = 0; h < kHeads; ++h) {
+          f(HeadTile{h < live_heads}, heads[h]);
+          heads[h].forget_widened();
+        }
+      });
     }
-    if (!live_head) continue;
-    if (h > 0 && (rope.cos.head_step | rope.sin.head_step) != 0) read_tables(first_head + h);
-    if (h > 0 && kAcrossHeads) read_weight(first_head + h);
-    each([&](int i) { values[i] = statistics.normalize(values[i]) * weight[i]; });
-    if (side.bias.present()) {
-      typename Thread::Channels bias;
-      thread.read_channels(side.bias.of_head(first_head + h), bias);
-      each([&](int i) { values[i] += bias[i]; });
+    char* to = thread.within(side.out.at(token, first_head));
+    DITFUSE_UNROLL
+    for (int h = 0; h < kHeads; ++h, to += side.out.head_step) {
+      if (h >= group_heads) break;
+      typename Thread::Channels values;
+      Thread::each([&](int i) { values[i] = heads[h][i]; });
+      if (!kAcrossHeads && rope.norm != Rope::Norm::kNone) {
+        HeadTeam head{static_cast<int>(grid.lanes)};
+        statistics = measure(head, side.population, centered,
+                             [&](auto&& f) { f(HeadTile{h < live_heads}, values); });
+      }
+      if (h >= live_heads) continue;
+      if (h > 0 && rope.cos.head_step != 0 && thread.rotates()) {
+        thread.read_tables(table.offset(h * rope.cos.head_step), grid, cos, sin);
+      }
+      if (kAcrossHeads) read_weight(first_head + h);
+      if (!centered) statistics.mean = 0.0f;
+      Thread::each([&](int i) { values[i] = statistics.normalize(values[i]) * weight[i]; });
+      if (centered && side.bias.present()) {
+        typename Thread::Channels bias;
+        thread.read_channels(side.bias.of_head(first_head + h), bias);
+        Thread::each([&](int i) { values[i] += bias[i]; });
+      }
+      if (thread.rotates()) thread.rotate_all(values, cos, sin);
+      thread.store(to, values);
     }
-    if (thread.rotates()) thread.rotate_all(values, cos, sin);
-    thread.store(to, values);
-  }
+  };
+  if (rope.norm == Rope::Norm::kLayer) return finish(Constant<true>{});
+  finish(Constant<false>{});
 }
 
 }  // namespace ditfuse

@@ -2,7 +2,6 @@
 
 #include "binding/call.h"
 #include "binding/registry.h"
-#include "common/lanes.h"  // TUNE
 #include "ops/timestep/timestep.h"
 
 namespace ditfuse {
@@ -19,9 +18,8 @@ DType result_dtype(const Call& call, std::optional<ScalarType> asked) {
 
 // Timesteps a thread: as many as still leave enough threads to fill the device.
 int64_t group_size(const Call& call, int64_t timesteps, int64_t frequencies) {
-  if (tune[4]) return tune[4];  // TUNE
   const int64_t to_fill = call.device().is_cuda() ? 1 << 19 : 1 << 11;
-  return std::clamp<int64_t>(timesteps * frequencies / to_fill, 1, call.device().is_cuda() ? 16 : 64);
+  return std::clamp<int64_t>(timesteps * frequencies / to_fill, 1, call.device().is_cuda() ? 4 : 64);
 }
 
 Tensor embed(Tensor t_tensor, int64_t dim, bool flip_sin_to_cos, double shift, double scale,
