@@ -151,6 +151,8 @@ def cases() -> Iterator[Case]:
             yield from _block(name, *size, partial(_chunks, dtype))
     for size in [*OTHER_MODELS, (6, 3072)]:
         yield from _block("bf16", *size, partial(_chunks, torch.bfloat16))
+    # Ten times the usual rows, to show that time and memory grow in step.
+    yield from _block("bf16", 327600, 1536, partial(_chunks, torch.bfloat16))
     yield from _block("table", 27280, 3072, _per_token_with_table)
     yield from _block("index", 8192, 3072, _indexed)
     yield from _block("index", 118800, 3072, _indexed)

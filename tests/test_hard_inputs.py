@@ -21,6 +21,16 @@ def make(device):
     return Maker(device)
 
 
+@pytest.fixture
+def large_memory(request):
+    """For tests that take tens of gigabytes, which the other workers then need back."""
+    on_gpu = "cuda" in request.node.callspec.params.values()
+    if on_gpu and torch.cuda.is_available() and torch.cuda.mem_get_info()[1] < 60e9:
+        pytest.skip("needs a GPU of 60 GB")
+    yield
+    torch.cuda.empty_cache()
+
+
 def alt(a, device, *rows, width=64, dtype=BF16):
     """Rows of +a, -a, +a, ..., which both norms turn into alt(1)."""
     return torch.tensor([a, -a], dtype=dtype, device=device).repeat(*rows, width // 2)
@@ -163,7 +173,7 @@ def test_one_row_of_an_oddly_strided_tensor_keeps_its_bits(make):
 
 
 @each_case
-def test_strides_past_32_bits(make, name):
+def test_strides_past_32_bits(make, name, large_memory):
     call = CASES[name](make, TOKENS)
     expected = call.function()
 
@@ -183,7 +193,7 @@ def test_strides_past_32_bits(make, name):
         assert_same_bits(call.replace(**{lead: spread(call.lead)}).function(), expected)
 
 
-def test_more_than_2_to_the_32_elements(cuda):
+def test_more_than_2_to_the_32_elements(cuda, large_memory):
     make = Maker(cuda)
     for rows in (699052, 1398103):
         x = torch.zeros(rows, 3072, dtype=BF16, device=cuda)
@@ -204,7 +214,6 @@ def test_more_than_2_to_the_32_elements(cuda):
         t[-1] = 999
         last = ditfuse.timestep_embedding(t, 3072, out_dtype=BF16)[-1].clone()
         assert_same_bits(last, ditfuse.timestep_embedding(t[-1], 3072, out_dtype=BF16))
-    torch.cuda.empty_cache()
 
 
 def test_grid_limits(make):

@@ -100,7 +100,8 @@ Result Call::result(const char* name, const OptionalTensor& given, const Layout&
     fail(name, " must have one place in memory for each element, got strides that overlap");
   }
   for (const View& other : given_results_) {
-    if (may_overlap(layout, other)) fail(name, " must not overlap ", other.name, ", got an overlap");
+    if (may_overlap(layout, other))
+      fail(name, " must not overlap ", other.name, ", got an overlap");
   }
   given_results_.push_back({layout, name});
 

@@ -50,7 +50,8 @@ Layout ModulationRules::broadcast(const View& view) const {
     }
     if (!result) {
       call_.fail(view.name, " of four axes must be [B, F, 1, D] with F dividing S, for ",
-                 activation_.name, " of shape ", shape_text(shape), ", got ", shape_text(view.axes));
+                 activation_.name, " of shape ", shape_text(shape), ", got ",
+                 shape_text(view.axes));
     }
   } else if (shape.size() == 3 && view.rank() == 2 && view.size(0) != 1) {
     if (matrix_ == Matrix::kAmbiguous) {

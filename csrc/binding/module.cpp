@@ -5,7 +5,6 @@
 
 #include "binding/runtime.h"
 #include "common/cpu.h"
-#include "common/lanes.h"
 #include "common/variant.h"
 #include "map/plan.h"
 #include "row/plan.h"
@@ -32,5 +31,4 @@ PYBIND11_MODULE(_C, m) {
 
   m.def("launch_counts", &Variant::launch_counts);
   m.def("cuda_problem", [](int device) { return cuda_support(device).problem; });
-  m.def("tune", [](int key, int value) { tune[key] = value; });  // TUNE
 }

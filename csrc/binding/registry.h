@@ -33,7 +33,7 @@ void implement_ops(Library& library, const Entries& entries) {
 
 }  // namespace ditfuse
 
-#define DITFUSE_REGISTER(entries)                                         \
-  STABLE_TORCH_LIBRARY_FRAGMENT(ditfuse, m) { define_ops(m, entries); }   \
+#define DITFUSE_REGISTER(entries)                                           \
+  STABLE_TORCH_LIBRARY_FRAGMENT(ditfuse, m) { define_ops(m, entries); }     \
   STABLE_TORCH_LIBRARY_IMPL(ditfuse, CPU, m) { implement_ops(m, entries); } \
   STABLE_TORCH_LIBRARY_IMPL(ditfuse, CUDA, m) { implement_ops(m, entries); }

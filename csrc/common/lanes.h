@@ -19,6 +19,4 @@ inline int64_t round_lanes(int64_t needed) {
 
 inline int rows_per_block(int lanes) { return lanes > kWarp ? 1 : kSharedBlock / lanes; }
 
-extern int tune[16];  // TUNE
-
 }  // namespace ditfuse

@@ -25,8 +25,9 @@ template <class... Parameters>
 void launch(Variant& variant, void (*kernel)(Parameters...), int64_t blocks, dim3 threads,
             const Stream& stream, const Parameters&... arguments) {
   if (blocks > kMaxRows) {
-    throw std::runtime_error("ditfuse: a launch is limited to 2^31 - 1 thread blocks, and this needs " +
-                             std::to_string(blocks));
+    throw std::runtime_error(
+        "ditfuse: a launch is limited to 2^31 - 1 thread blocks, and this needs " +
+        std::to_string(blocks));
   }
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;

@@ -38,7 +38,7 @@ struct Layout {
   int64_t extent() const;  // bytes from the first element to the end of the last
 
   Layout without_axis(int64_t index) const;
-  Layout as_column() const;  // one row of one column for each element
+  Layout as_column() const;   // one row of one column for each element
   Layout as_one_row() const;  // for contiguous layouts
 };
 

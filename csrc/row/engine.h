@@ -71,7 +71,8 @@ DITFUSE_SHARED Statistics measure(Team& team, const Population& population, bool
 
 // `width` is 0 for a team without a row, which must still join its warp's shuffles.
 template <class Program, class Team>
-DITFUSE_SHARED void normalize_row(const Program& program, Team& team, uint32_t number, int64_t width) {
+DITFUSE_SHARED void normalize_row(const Program& program, Team& team, uint32_t number,
+                                  int64_t width) {
   typename Program::Row row{number};
   typename Team::Tile::Values values;
   bool loaded = Team::kHoldsRow;

@@ -6,8 +6,6 @@
 
 namespace ditfuse {
 
-int tune[16];  // TUNE
-
 RowPlan plan_row(int64_t width, int element_size, bool packable) {
   const int64_t per_pack = kPackBytes / element_size;
   const int64_t row_packs = width / per_pack;
@@ -18,7 +16,6 @@ RowPlan plan_row(int64_t width, int element_size, bool packable) {
   const auto with = [&](int packs) {
     return RowPlan{static_cast<int>(round_lanes(ceil_div(row_packs, packs))), packs};
   };
-  if (tune[0] && with(tune[0]).lanes <= max_lanes(tune[0])) return with(tune[0]);  // TUNE
   // Narrow rows need as many lanes as they can get, or a warp's accesses fall apart into sectors.
   if (row_packs <= kWarp) return with(2);
   // The tiling that leaves the fewest idle slots. The earlier wins a tie, unless its block is so
@@ -29,7 +26,8 @@ RowPlan plan_row(int64_t width, int element_size, bool packable) {
     const RowPlan plan = with(packs);
     if (plan.lanes > max_lanes(packs)) continue;
     const int saved = best.lanes * best.packs - plan.lanes * plan.packs;
-    if (saved > 0 || (saved == 0 && best.lanes > kRoomyLanes && plan.lanes < best.lanes)) best = plan;
+    if (saved > 0 || (saved == 0 && best.lanes > kRoomyLanes && plan.lanes < best.lanes))
+      best = plan;
   }
   return best;
 }

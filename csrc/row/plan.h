@@ -7,7 +7,7 @@
 namespace ditfuse {
 
 inline constexpr int kPackBytes = 16;
-inline constexpr int kMaxRowPacks = 2048;  // the widest row that a block holds in registers
+inline constexpr int kMaxRowPacks = 2048;    // the widest row that a block holds in registers
 inline constexpr int kStridedElements = 16;  // a lane's columns in one pass of the looping kernel
 inline constexpr int kMaxStridedLanes = 256;
 

@@ -20,10 +20,9 @@ DITFUSE_SHARED float gelu_tanh(float x) {
 DITFUSE_SHARED float gelu_exact(float x) {
   const float t = fabsf(x) < 14.0f ? fabsf(x) : 14.0f;
   // log2 Φ(-t) on [0, 14], giving Φ to 5e-8, and to 1.5% of its value far out in the tail.
-  const float log_tail =
-      polynomial(t, -1.0f, -1.15110898f, -0.459165096f, -0.0526505709f, 0.00730983028f,
-                 -0.000333376956f, -0.000107339918f, 2.54651386e-05f, -2.48205242e-06f,
-                 1.17384808e-07f, -2.19506635e-09f);
+  const float log_tail = polynomial(
+      t, -1.0f, -1.15110898f, -0.459165096f, -0.0526505709f, 0.00730983028f, -0.000333376956f,
+      -0.000107339918f, 2.54651386e-05f, -2.48205242e-06f, 1.17384808e-07f, -2.19506635e-09f);
   return fmaf(-t, power_of_two(log_tail), x < 0.0f ? 0.0f : x);
 }
 

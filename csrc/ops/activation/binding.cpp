@@ -36,7 +36,9 @@ Kind gelu_kind(bool tanh) { return tanh ? Kind::kGeluTanh : Kind::kGeluExact; }
 Tensor silu_mul(Tensor a, Tensor b) { return run("silu_mul", Kind::kSilu, a, b, {}); }
 void silu_mul_out(Tensor a, Tensor b, Tensor out) { run("silu_mul", Kind::kSilu, a, b, out); }
 
-Tensor gelu_mul(Tensor a, Tensor b, bool tanh) { return run("gelu_mul", gelu_kind(tanh), a, b, {}); }
+Tensor gelu_mul(Tensor a, Tensor b, bool tanh) {
+  return run("gelu_mul", gelu_kind(tanh), a, b, {});
+}
 void gelu_mul_out(Tensor a, Tensor b, bool tanh, Tensor out) {
   run("gelu_mul", gelu_kind(tanh), a, b, out);
 }

@@ -10,7 +10,8 @@ void require_normalizable(const Call& call, const View& x, double eps) {
   call.require_eps(eps);
   if (x.empty()) return;
   call.require_rows(x.name, x.rows());
-  if (x.width() > kMaxRows) call.fail(x.name, " is limited to a width of 2^31 - 1, got ", x.width());
+  if (x.width() > kMaxRows)
+    call.fail(x.name, " is limited to a width of 2^31 - 1, got ", x.width());
 }
 
 Tensor run_rmsnorm(const Tensor& input, const OptionalTensor& weight_tensor, double eps,
@@ -57,7 +58,8 @@ std::pair<Tensor, OptionalTensor> run_fused(const FusedArguments& a, const Optio
   }
 
   ModulationRules rules(call, x, call.integers("index", a.index), Matrix::kPerSample);
-  const auto gate = rules.check(call.floats("gate", a.gate), call.floats("gate_table", a.gate_table));
+  const auto gate =
+      rules.check(call.floats("gate", a.gate), call.floats("gate_table", a.gate_table));
   const auto scale =
       rules.check(call.floats("scale", a.scale), call.floats("scale_table", a.scale_table));
   const auto shift =
@@ -94,7 +96,9 @@ std::pair<Tensor, OptionalTensor> run_fused(const FusedArguments& a, const Optio
 
 using Maybe = OptionalTensor;
 
-Tensor rmsnorm(Tensor input, Maybe weight, double eps) { return run_rmsnorm(input, weight, eps, {}); }
+Tensor rmsnorm(Tensor input, Maybe weight, double eps) {
+  return run_rmsnorm(input, weight, eps, {});
+}
 
 void rmsnorm_out(Tensor input, Maybe weight, double eps, Tensor out) {
   run_rmsnorm(input, weight, eps, out);
@@ -102,15 +106,16 @@ void rmsnorm_out(Tensor input, Maybe weight, double eps, Tensor out) {
 
 Tensor norm(Tensor x, Maybe weight, Maybe bias, Maybe scale, Maybe shift, bool rms, double eps,
             Maybe scale_table, Maybe shift_table, Maybe index) {
-  const FusedArguments arguments{
-      {}, {}, {}, 1.0, x, weight, bias, scale, shift, rms, eps, scale_table, shift_table, index};
+  const FusedArguments arguments{{},    {},    {},  1.0, x,           weight,      bias,
+                                 scale, shift, rms, eps, scale_table, shift_table, index};
   return run_fused(arguments, {}, {}).first;
 }
 
 void norm_out(Tensor x, Maybe weight, Maybe bias, Maybe scale, Maybe shift, bool rms, double eps,
               Tensor out, Maybe scale_table, Maybe shift_table, Maybe index) {
-  run_fused({{}, {}, {}, 1.0, x, weight, bias, scale, shift, rms, eps, scale_table, shift_table, index},
-            out, {});
+  run_fused(
+      {{}, {}, {}, 1.0, x, weight, bias, scale, shift, rms, eps, scale_table, shift_table, index},
+      out, {});
 }
 
 std::tuple<Tensor, Tensor> residual_norm(Tensor residual, Tensor x, Maybe gate, Maybe weight,
@@ -132,13 +137,16 @@ void residual_norm_out(Tensor residual, Tensor x, Maybe gate, Maybe weight, Mayb
             out, residual_out);
 }
 
-const std::string kOperands = "Tensor? weight, Tensor? bias, Tensor? scale, Tensor? shift, bool rms";
-const std::string kOptions = "Tensor? scale_table=None, Tensor? shift_table=None, Tensor? index=None";
+const std::string kOperands =
+    "Tensor? weight, Tensor? bias, Tensor? scale, Tensor? shift, bool rms";
+const std::string kOptions =
+    "Tensor? scale_table=None, Tensor? shift_table=None, Tensor? index=None";
 const std::string kGated = "(Tensor residual, Tensor x, Tensor? gate, " + kOperands;
 const std::string kGateOptions = "float gate_number=1.0, Tensor? gate_table=None, " + kOptions;
 
 const OpEntry kOps[] = {
-    {"rmsnorm", "(Tensor input, Tensor? weight=None, float eps=1e-6) -> Tensor", TORCH_BOX(&rmsnorm)},
+    {"rmsnorm", "(Tensor input, Tensor? weight=None, float eps=1e-6) -> Tensor",
+     TORCH_BOX(&rmsnorm)},
     {"rmsnorm_out", "(Tensor input, Tensor? weight, float eps, Tensor(a!) out) -> ()",
      TORCH_BOX(&rmsnorm_out)},
     {"fused_norm_scale_shift",

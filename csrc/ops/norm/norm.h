@@ -44,7 +44,8 @@ struct RmsNorm {
                                const Statistics& statistics) const {
     tile.each([&](int i) { h[i] = statistics.normalize(h[i]); });
     if (weight.present()) {
-      tile.visit(weight.first_row(), [&](const auto& w) { tile.each([&](int i) { h[i] *= w[i]; }); });
+      tile.visit(weight.first_row(),
+                 [&](const auto& w) { tile.each([&](int i) { h[i] *= w[i]; }); });
     }
     tile.store(out.row(row), h);
   }
@@ -118,7 +119,8 @@ struct FusedNormProgram : FusedNorm {
     tile.each([&](int i) { h[i] = statistics.normalize(h[i]); });
     const auto add = [&](const auto& terms) { tile.each([&](int i) { h[i] += terms[i]; }); };
     if (weight.present()) {
-      tile.visit(weight.first_row(), [&](const auto& w) { tile.each([&](int i) { h[i] *= w[i]; }); });
+      tile.visit(weight.first_row(),
+                 [&](const auto& w) { tile.each([&](int i) { h[i] *= w[i]; }); });
     }
     if (bias.present()) tile.visit(bias.first_row(), add);
     if (row.pick != RowIndex::kOutOfRange) {

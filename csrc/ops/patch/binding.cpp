@@ -21,8 +21,8 @@ Tensor patch_rows(Tensor x_tensor, int64_t frames, int64_t height, int64_t width
   int64_t columns = x.size(1);
   for (int i = 0; i < 3; ++i) {
     if (patch[i] < 1 || patch[i] > space[i].size) {
-      call.fail("x must hold at least one patch of frames, height and width [", frames, ", ", height,
-                ", ", width, "], each 1 or more, got ", shape_text(x.axes));
+      call.fail("x must hold at least one patch of frames, height and width [", frames, ", ",
+                height, ", ", width, "], each 1 or more, got ", shape_text(x.axes));
     }
     axes[1 + i] = {space[i].size / patch[i], space[i].step * patch[i]};
     axes[5 + i] = {patch[i], space[i].step};
@@ -38,7 +38,8 @@ Tensor patch_rows(Tensor x_tensor, int64_t frames, int64_t height, int64_t width
 }
 
 const OpEntry kOps[] = {
-    {"patch_rows", "(Tensor x, int frames, int height, int width) -> Tensor", TORCH_BOX(&patch_rows)},
+    {"patch_rows", "(Tensor x, int frames, int height, int width) -> Tensor",
+     TORCH_BOX(&patch_rows)},
 };
 
 }  // namespace

@@ -39,7 +39,7 @@ struct GatedResidualProgram : GatedResidual {
       tile.each([&](int i) { values[i] = picked == RowIndex::kOutOfRange ? NAN : 1.0f; });
     } else {
       gate.visit<kTables>(tile, row, picked,
-                           [&](const auto& g) { tile.each([&](int i) { values[i] = g[i]; }); });
+                          [&](const auto& g) { tile.each([&](int i) { values[i] = g[i]; }); });
     }
     round_to(gate_dtype, tile, values);
     tile.each([&](int i) { values[i] *= updates[i]; });

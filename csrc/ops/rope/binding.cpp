@@ -34,7 +34,8 @@ bool check_side(const Call& call, const SideViews& side) {
   if (!x.present()) return false;
   const int64_t token_width = x.size(-2) * x.width();
   if (!x.empty()) call.require_rows(x.name, x.rows());
-  if (token_width > kMaxRows) call.fail(x.name, " is limited to H * d of 2^31 - 1, got ", token_width);
+  if (token_width > kMaxRows)
+    call.fail(x.name, " is limited to H * d of 2^31 - 1, got ", token_width);
   if (!given.present()) return false;
   if (given.rank() != 1 || (given.width() != x.width() && given.width() != token_width)) {
     call.fail(given.name, " must have shape [", x.width(), "], for each head, or [", token_width,
@@ -82,7 +83,8 @@ HeadOperand head_operand(Call& call, const Layout& layout) {
   return {call.operand(layout.without_axis(-2)), layout.axis(-2).step};
 }
 
-RopeSide side_operands(Call& call, const SideViews& views, bool across_heads, double eps, Result& out) {
+RopeSide side_operands(Call& call, const SideViews& views, bool across_heads, double eps,
+                       Result& out) {
   const View& x = views.x;
   if (x.empty()) return {};
   const auto parameter = [&](const View& view) {
@@ -133,7 +135,8 @@ std::tuple<Tensor, Tensor> run(const Tensor& q_tensor, const Maybe& k_tensor, co
 
   Result q_out = call.result("q_out", given_q, q.x, {&q.x});
   // A schema's results cannot be None, so an empty tensor stands for the absent k.
-  Result k_out = has_k ? call.result("k_out", given_k, k.x, {&k.x}) : call.result(q.x.dtype, {{0, 0}});
+  Result k_out =
+      has_k ? call.result("k_out", given_k, k.x, {&k.x}) : call.result(q.x.dtype, {{0, 0}});
   if (!q_out.layout.empty() || !k_out.layout.empty()) {
     Rope rope{};
     rope.sides[0] = side_operands(call, q, q_across, eps, q_out);

@@ -5,6 +5,9 @@
 namespace ditfuse {
 namespace {
 
+// Small blocks free their registers sooner, which keeps more loads in flight.
+constexpr int kPerHeadBlock = 64;
+
 using GeneralTeam = LoopingTeam<StridedTile<2>>;
 
 __global__ void __launch_bounds__(kSharedBlock)
@@ -53,7 +56,6 @@ bool same_strides(const HeadOperand& a, const HeadOperand& b) {
 
 // A token's heads are dealt evenly to as few teams as can hold them.
 int64_t group_count(const RopeSide& side) {
-  if (tune[6]) return ceil_div(std::max(side.heads, 1), tune[6]);  // TUNE
   return ceil_div(std::max(side.heads, 1), heads_per_thread(info(side.x.tokens.dtype).size));
 }
 
@@ -68,9 +70,8 @@ bool fits_packed_kernel(const Rope& rope) {
   const int64_t lanes = rope.head_size / kChannelsPerThread;
   for (const RopeSide& side : rope.sides) {
     if (side.rows() == 0) continue;
-    const bool reducible = side.across_heads
-                               ? lanes * group_count(side) <= kMaxRopeThreads
-                               : lanes <= kWarp;
+    const bool reducible =
+        side.across_heads ? lanes * group_count(side) <= kMaxRopeThreads : lanes <= kWarp;
     if (!reducible || side.across_heads != lead.across_heads || !readable(side.weight) ||
         !readable(side.bias) ||
         !packable(count, rope.head_size, {&lead.x.tokens, &side.x.tokens, &side.out.tokens})) {
@@ -78,7 +79,8 @@ bool fits_packed_kernel(const Rope& rope) {
     }
   }
   return rope.head_size % kChannelsPerThread == 0 && rope.rotary_size % kChannelsPerThread == 0 &&
-         same_strides(rope.cos, rope.sin) && (table_form(rope) == TableForm::kComplex || (readable(rope.cos) && readable(rope.sin)));
+         same_strides(rope.cos, rope.sin) &&
+         (table_form(rope) == TableForm::kComplex || (readable(rope.cos) && readable(rope.sin)));
 }
 
 template <class T, bool kInterleaved, bool kAcrossHeads>
@@ -91,7 +93,8 @@ struct PackedRope {
   static void run(const Rope& rope, const Stream& stream) {
     RopeGrid grid{};
     grid.table_form = table_form(rope);
-    grid.cos_to_sin = reinterpret_cast<intptr_t>(rope.sin.tokens.data) - reinterpret_cast<intptr_t>(rope.cos.tokens.data);
+    grid.cos_to_sin = reinterpret_cast<intptr_t>(rope.sin.tokens.data) -
+                      reinterpret_cast<intptr_t>(rope.cos.tokens.data);
     grid.lanes = rope.head_size / kChannelsPerThread;
     // Only a head's own statistic needs its lanes to be a power of two, for the shuffles.
     if (!kAcrossHeads && rope.norm != Rope::Norm::kNone) grid.lanes = round_lanes(grid.lanes);
@@ -101,8 +104,8 @@ struct PackedRope {
       grid.group_heads[i] = ceil_div(rope.sides[i].heads, grid.groups[i]);
       grid.by_groups[i] = Divisor::of(grid.groups[i]);
     }
-    grid.teams_per_block = kAcrossHeads ? std::max(grid.groups[0], grid.groups[1])
-                                        : (tune[5] ? tune[5] : 64) / grid.lanes;  // TUNE
+    grid.teams_per_block =
+        kAcrossHeads ? std::max(grid.groups[0], grid.groups[1]) : kPerHeadBlock / grid.lanes;
     const auto blocks = [&](int i) {
       const int64_t tokens = rope.sides[i].tokens;
       return kAcrossHeads ? tokens : ceil_div(tokens * grid.groups[i], grid.teams_per_block);

@@ -20,7 +20,9 @@ struct HeadOperand {
   DITFUSE_SHARED Span at(uint32_t token, int head) const {
     return tokens.row(token).offset(head * head_step);
   }
-  DITFUSE_SHARED Span of_head(int head) const { return tokens.first_row().offset(head * head_step); }
+  DITFUSE_SHARED Span of_head(int head) const {
+    return tokens.first_row().offset(head * head_step);
+  }
 };
 
 // q, or k.
@@ -79,7 +81,9 @@ struct Rope {
                                   const Statistics& statistics) const {
     // Each of these picks some of a head's channels.
     const auto firsts = [&](Span span) { return interleaved ? span.every_other() : span; };
-    const auto seconds = [&](Span span) { return firsts(span.from(interleaved ? 1 : rotary_size / 2)); };
+    const auto seconds = [&](Span span) {
+      return firsts(span.from(interleaved ? 1 : rotary_size / 2));
+    };
     const auto unrotated = [&](Span span) { return span.from(rotary_size); };
 
     const auto normalized = [&](const auto& tile, const auto& channels) {

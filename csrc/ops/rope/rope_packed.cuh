@@ -120,8 +120,9 @@ class RopeThread {
     };
     if (grid.table_form == TableForm::kComplex) {
       const char* const parts = span.data + first_pair_ * 8;
-      return spread([&](int pair) { return ditfuse::load<float>(parts + 8 * pair); },
-                    [&](int pair) { return ditfuse::load<float>(parts + grid.cos_to_sin + 8 * pair); });
+      return spread(
+          [&](int pair) { return ditfuse::load<float>(parts + 8 * pair); },
+          [&](int pair) { return ditfuse::load<float>(parts + grid.cos_to_sin + 8 * pair); });
     }
     with_parameter_type(span.dtype, [&](auto type) {
       using U = decltype(type);
@@ -149,7 +150,9 @@ class RopeThread {
 
  private:
   static constexpr DITFUSE_DEVICE int first(int pair) { return kInterleaved ? 2 * pair : pair; }
-  static constexpr DITFUSE_DEVICE int second(int pair) { return first(pair) + (kInterleaved ? 1 : kQuad); }
+  static constexpr DITFUSE_DEVICE int second(int pair) {
+    return first(pair) + (kInterleaved ? 1 : kQuad);
+  }
 
   template <class F>
   static DITFUSE_DEVICE void with_parameter_type(DType dtype, F&& f) {

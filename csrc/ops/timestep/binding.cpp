@@ -19,7 +19,8 @@ DType result_dtype(const Call& call, std::optional<ScalarType> asked) {
 // Timesteps a thread: as many as still leave enough threads to fill the device.
 int64_t group_size(const Call& call, int64_t timesteps, int64_t frequencies) {
   const int64_t to_fill = call.device().is_cuda() ? 1 << 19 : 1 << 11;
-  return std::clamp<int64_t>(timesteps * frequencies / to_fill, 1, call.device().is_cuda() ? 4 : 64);
+  return std::clamp<int64_t>(timesteps * frequencies / to_fill, 1,
+                             call.device().is_cuda() ? 4 : 64);
 }
 
 Tensor embed(Tensor t_tensor, int64_t dim, bool flip_sin_to_cos, double shift, double scale,
@@ -28,7 +29,8 @@ Tensor embed(Tensor t_tensor, int64_t dim, bool flip_sin_to_cos, double shift, d
   const View& t = call.input("t", t_tensor);
   const int64_t half = dim / 2;
   if (t.dtype == DType::kOther) {
-    call.fail("t must hold integers or floats of 16 bits or more, got ", toString(t_tensor.scalar_type()));
+    call.fail("t must hold integers or floats of 16 bits or more, got ",
+              toString(t_tensor.scalar_type()));
   }
   if (dim < 0 || dim > kMaxRows) call.fail("dim must be from 0 to 2^31 - 1, got ", dim);
   if (!(max_period > 0) || std::isinf(max_period)) {
@@ -61,7 +63,8 @@ Tensor embed(Tensor t_tensor, int64_t dim, bool flip_sin_to_cos, double shift, d
   op.cosines = columns_from(flip_sin_to_cos ? 0 : half);
   if (dim % 2 == 1) op.padding = columns_from(dim - 1);
   if (dim == 1) {
-    // No frequencies: one stand-in keeps the launch alive, and the padding overwrites what it wrote.
+    // No frequencies: one stand-in keeps the launch alive, and the padding overwrites what it
+    // wrote.
     op.width = 1;
     op.octaves_per_column = 0;
   }

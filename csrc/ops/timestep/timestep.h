@@ -12,7 +12,7 @@ namespace ditfuse {
 
 struct TimestepEmbedding {
   // A frequency costs more than a sine, so a thread keeps its frequencies for a group of timesteps.
-  int64_t rows;  // of groups
+  int64_t rows;   // of groups
   int64_t width;  // frequencies
   uint32_t group;
   uint32_t timesteps;
