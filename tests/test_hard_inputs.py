@@ -362,6 +362,12 @@ def test_one_tensor_as_two_operands_is_counted_once_each(device):
     torch.testing.assert_close(got, torch.autograd.grad((F.silu(x) * x * 3).sum(), x))
 
 
+def test_an_unused_result_sends_no_gradient(make):
+    q, k = make(3, 2, 8).requires_grad_(), make(3, 2, 8).requires_grad_()
+    rope(q, k).function()[0].sum().backward()
+    assert q.grad is not None and k.grad is None
+
+
 def test_overwriting_a_saved_tensor_is_noticed(device):
     x, weight = torch.randn(3, 8, device=device), torch.ones(8, device=device, requires_grad=True)
     y = x * weight

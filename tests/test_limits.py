@@ -84,12 +84,22 @@ def test_python_only_refusals():
             call()
 
 
-def test_two_results_may_not_share_memory(device):
-    x, out = Maker(device)(2, 3, 8), torch.zeros(3, 3, 8, dtype=torch.bfloat16, device=device)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=["kernel", "fallback"])
+def test_results_may_not_share_memory(device, dtype):
+    x, out = Maker(device, dtype)(2, 3, 8), torch.zeros(3, 3, 8, dtype=dtype, device=device)
+    with pytest.raises(RuntimeError, match="one place in memory"):
+        ditfuse.rmsnorm(x, out=out.as_strided(x.shape, (24, 4, 1)))
     for call in (gated_norm(x, x), rope(x, x)):
         with pytest.raises(RuntimeError, match="must not overlap"):
             call.function([out[:2], out[1:]])
     assert not out.any()
+
+
+@pytest.mark.parametrize("meta", [False, True])
+def test_k_needs_its_own_out(device, meta):
+    x = Maker("meta" if meta else device)(2, 3, 8)
+    with pytest.raises(RuntimeError, match="k_out must"):
+        rope(x, x).operator([torch.empty_like(x)])
 
 
 def test_freed_storage_is_refused(device):

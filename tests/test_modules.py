@@ -92,6 +92,13 @@ def test_patch_embed_loads_a_bare_convolution_and_compiles(device, compiler):
     verify(call, lambda: (compiler(model, backend="aot_eager")(x),))
 
 
+def test_patch_embed_respects_a_convolution_of_another_stride(device):
+    module = ditfuse.nn.PatchEmbed(3, 8, 2)
+    module.proj = nn.Conv2d(3, 8, 2, stride=1, device=device)
+    x = torch.randn(1, 3, 6, 6, device=device)
+    torch.testing.assert_close(module(x), module.proj(x).flatten(2).mT)
+
+
 def test_sglang_rmsnorm_writes_in_place_and_returns_nothing(device):
     x, weight = Maker(device)(3, 64), Maker(device)(64)
     expected, out = verify(Call("rmsnorm", input=x, weight=weight)), torch.empty_like(x)

@@ -143,3 +143,58 @@ def test_compile_falls_back_for_float64(device, compiler):
         result = compiler(ditfuse.rmsnorm, backend="aot_eager")(x)
     assert not ran
     torch.testing.assert_close(result, torch.rms_norm(x, [8], eps=1e-6))
+
+
+def _second_sample(p):
+    ditfuse.rmsnorm(p[1], out=p[1])
+
+
+def _second_sample_through_the_op(p):
+    torch.ops.ditfuse.rmsnorm_out(p[1], None, 1e-6, p[1])
+
+
+def _token_slice(p):
+    ditfuse.gelu(p[:, 1:3], out=p[:, 2:4])
+
+
+def _sample_slice(p):
+    ditfuse.gelu(p[:1], out=p[:1])
+
+
+def _packed_q_and_k(p):
+    q, k, _ = p.unbind(2)
+    ditfuse.qk_norm_rope(q, k, None, None, None, None, out=(q, k))
+
+
+def _packed_k_alone(p):
+    q, k, _ = p.unbind(2)
+    ditfuse.qk_norm_rope(q, k, None, None, None, None, out=(None, k))
+
+
+def _halves(p):
+    a, b = p.chunk(2, -1)
+    ditfuse.silu_mul(a, b, out=b)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        _second_sample,
+        _second_sample_through_the_op,
+        _token_slice,
+        _sample_slice,
+        _packed_q_and_k,
+        _packed_k_alone,
+        _halves,
+    ],
+)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_out_into_views_at_any_offset(device, write, mode, compiler):
+    compiled = compiler(write, dynamic=True)
+    for tokens in (5, 7):
+        eager = Maker(device)(4, tokens, 3, 6, 8)
+        buffer = eager.clone()
+        with mode():
+            write(eager[2:])
+            compiled(buffer[2:])
+        assert_same_bits(buffer, eager)

@@ -1,16 +1,33 @@
-// The `_C` module: build facts and launch plans. Importing it registers the ops.
+// The `_C` module: build facts, launch plans and the overlap rules. Importing it registers the ops.
 // PyTorch's headers hold their own copy of pybind11, so this file must not see them.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include "binding/runtime.h"
 #include "common/cpu.h"
+#include "common/layout.h"
 #include "common/variant.h"
 #include "map/plan.h"
 #include "row/plan.h"
 
 namespace py = pybind11;
 using namespace ditfuse;
+
+namespace {
+
+// Overlap depends on the size of an element, not on its type.
+Layout make_layout(uintptr_t address, int element_size, const std::vector<int64_t>& sizes,
+                   const std::vector<int64_t>& strides) {
+  const DType dtype = element_size == 2   ? DType::kInt16
+                      : element_size == 4 ? DType::kInt32
+                                          : DType::kInt64;
+  Axes axes;
+  for (size_t i = 0; i < sizes.size(); ++i)
+    axes.push_back({sizes[i], strides.at(i) * element_size});
+  return Layout::of(reinterpret_cast<char*>(address), dtype, std::move(axes));
+}
+
+}  // namespace
 
 PYBIND11_MODULE(_C, m) {
   m.attr("version") = DITFUSE_VERSION;
@@ -28,6 +45,10 @@ PYBIND11_MODULE(_C, m) {
       .def_readonly("segments", &MapPlan::segments)
       .def_readonly("lanes", &MapPlan::lanes);
   m.def("plan_map", &plan_map, py::arg("width"), py::arg("elements_per_thread"));
+
+  py::class_<Layout>(m, "Layout").def(py::init(&make_layout));
+  m.def("may_overlap", &may_overlap);
+  m.def("may_overlap_itself", &may_overlap_itself);
 
   m.def("launch_counts", &Variant::launch_counts);
   m.def("cuda_problem", [](int device) { return cuda_support(device).problem; });

@@ -1,3 +1,5 @@
+from collections.abc import Sequence
+
 version: str
 cuda_version: str
 cuda_architectures: str
@@ -11,6 +13,13 @@ class MapPlan:
     segments: int
     lanes: int
 
+class Layout:
+    def __init__(
+        self, address: int, element_size: int, sizes: Sequence[int], strides: Sequence[int]
+    ) -> None: ...
+
+def may_overlap(a: Layout, b: Layout) -> bool: ...
+def may_overlap_itself(layout: Layout) -> bool: ...
 def plan_row(width: int, element_size: int, packable: bool = True) -> RowPlan: ...
 def plan_map(width: int, elements_per_thread: int) -> MapPlan: ...
 def launch_counts() -> dict[str, int]: ...

@@ -38,13 +38,14 @@ class ReferenceGradient(torch.autograd.Function):
     def forward(
         ctx: Any, op: Callable[..., Any], reference: Callable[..., Any], *arguments: Any
     ) -> Any:
+        ctx.set_materialize_grads(False)
         ctx.reference = reference
         ctx.others = [None if isinstance(a, Tensor) else a for a in arguments]
         ctx.save_for_backward(*(a if isinstance(a, Tensor) else None for a in arguments))
         return below_autograd(op, arguments)
 
     @staticmethod
-    def backward(ctx: Any, *result_gradients: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *result_gradients: Any) -> tuple[Tensor | None, ...]:
         wanted = [i for i, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
         arguments = [
             other if saved is None else saved
@@ -57,7 +58,11 @@ class ReferenceGradient(torch.autograd.Function):
                 arguments[i] = arguments[i].view_as(arguments[i])
             results = ctx.reference(*arguments)
         results = results if isinstance(results, tuple) else (results,)
-        used = [i for i, result in enumerate(results) if result.requires_grad]
+        used = [
+            i
+            for i, result in enumerate(results)
+            if result.requires_grad and result_gradients[i] is not None
+        ]
         gradients: dict[int, Tensor | None] = {}
         if used:
             found = torch.autograd.grad(

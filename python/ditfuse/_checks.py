@@ -11,6 +11,8 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from ditfuse._extension import native
+
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -25,6 +27,15 @@ def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
 def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
     pairs = zip(reversed(shape), reversed(target), strict=False)
     return len(shape) <= len(target) and all(own == 1 or own == full for own, full in pairs)
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    return not traced and type(tensor) is Tensor and not tensor.is_meta
+
+
+def _layout(tensor: Tensor) -> native.Layout:
+    return native.Layout(tensor.data_ptr(), tensor.element_size(), tensor.shape, tensor.stride())
 
 
 class Checks:
@@ -64,11 +75,19 @@ class Checks:
         if not 0 <= eps < math.inf:
             self.fail(f"eps must be finite and not negative, got {eps}")
 
-    def out(self, name: str, out: Tensor, like: Tensor) -> None:
+    def out(self, name: str, out: Tensor, like: Tensor, other_outs: Sequence[Tensor]) -> None:
         self.device(name, out)
         if out.dtype != like.dtype:
             self.fail(f"{name} must be {like.dtype}, got {out.dtype}")
         self.shape(name, out, like.shape)
+        if not _has_memory(out):
+            return
+        if native.may_overlap_itself(_layout(out)):
+            self.fail(
+                f"{name} must have one place in memory for each element, got strides that overlap"
+            )
+        if any(native.may_overlap(_layout(out), _layout(other)) for other in other_outs):
+            self.fail(f"{name} must not overlap the other result, got an overlap")
 
     def modulation(
         self,

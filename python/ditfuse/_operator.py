@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import _any_requires_grad
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
@@ -150,6 +151,9 @@ class OutOperator(_Entry[None]):
         self._functional = functional
         super().__init__(name, float64_is_native=False)
         LIBRARY.impl(name, self._with_defaults(self._count_version), "ADInplaceOrView")
+        torch.library.register_torch_dispatch(
+            f"ditfuse::{name}", FunctionalTensorMode, self._functionalize, lib=LIBRARY
+        )
 
     def _pair_with_outs(
         self, compute: Callable[..., Any], arguments: Sequence[Any]
@@ -157,12 +161,29 @@ class OutOperator(_Entry[None]):
         results = compute(*(a for i, a in enumerate(arguments) if i not in self._written))
         results = results if isinstance(results, tuple) else (results,)
         checks = Checks(self._functional.name, self._names[0], arguments[0])
-        pairs = []
+        pairs: list[tuple[Tensor, Tensor]] = []
         for i, result in zip(self._written, results, strict=True):
-            if arguments[i] is not None:
-                checks.out(self._names[i], arguments[i], result)
-                pairs.append((arguments[i], result))
+            name, out = self._names[i], arguments[i]
+            if out is not None:
+                checks.out(name, out, result, [other for other, _ in pairs])
+                pairs.append((out, result))
+            elif result.dim() != 1 or result.shape[0] != 0:  # not the stand-in for an absent result
+                checks.fail(f"{name} must be a tensor, got None")
         return pairs
+
+    def _copy_into_outs(self, compute: Callable[..., Any], arguments: Sequence[Any]) -> None:
+        for out, result in self._pair_with_outs(compute, arguments):
+            out.copy_(result)
+
+    def _functionalize(
+        self, mode: FunctionalTensorMode, op: Any, types: Any, arguments: Any, keywords: Any
+    ) -> None:
+        # PyTorch's own rewriting of a mutating custom op silently writes to the wrong place when
+        # `out` is a view at a symbolic offset, or a slice of an input that has an offset.
+        with mode:
+            self._with_defaults(lambda *full: self._copy_into_outs(self._functional.public, full))(
+                *arguments
+            )
 
     def fake(self, *arguments: Any) -> None:
         self._pair_with_outs(self._functional.fake, arguments)
@@ -170,8 +191,7 @@ class OutOperator(_Entry[None]):
     def reference(self, *arguments: Any) -> None:
         if needs_gradient(arguments):
             raise refuse_gradient(self._functional.name)
-        for out, result in self._pair_with_outs(self._functional.reference, arguments):
-            out.copy_(result)
+        self._copy_into_outs(self._functional.reference, arguments)
 
     def autograd(self, *arguments: Any) -> None:
         if is_transformed():

@@ -82,10 +82,14 @@ class Timesteps(nn.Module):
         return f"{self.num_channels}, flip_sin_to_cos={self.flip_sin_to_cos}"
 
 
-def _is_plain(module: nn.Module) -> bool:
-    """Whether calling the module would do no more than convolve with its weight and bias."""
+def _is_plain(module: nn.Conv2d | nn.Conv3d) -> bool:
+    """Whether calling the module would do no more than embed patches with its weight and bias."""
     return (
         type(module) in (nn.Conv2d, nn.Conv3d)
+        and module.stride == module.kernel_size
+        and module.padding == (0,) * len(module.padding)
+        and module.dilation == (1,) * len(module.dilation)
+        and module.groups == 1
         and "forward" not in module.__dict__
         and not (module._forward_hooks or module._forward_pre_hooks)
         and not (module._backward_hooks or module._backward_pre_hooks)
@@ -117,7 +121,7 @@ class PatchEmbed(nn.Module):
             )
         self.patch_shape = (in_channels, *patch)
         convolution = nn.Conv2d if len(patch) == 2 else nn.Conv3d
-        self.proj = convolution(
+        self.proj: nn.Conv2d | nn.Conv3d = convolution(
             in_channels,
             embed_dim,
             patch,  # type: ignore[arg-type]
