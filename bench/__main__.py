@@ -15,6 +15,7 @@ import torch.nn.functional as F
 import ditfuse
 from bench import norm_cases, other_cases, rope_cases, timing
 from bench.case import Case, Peer, random, tensors
+from bench.table import print_columns
 
 PEERS = ("eager", "compile", "sglang", "liger", "linear")
 # Relative to the reference's norm. Peers round to bf16 between steps; ditfuse does not.
@@ -105,11 +106,8 @@ def print_table(report: dict[str, Any]) -> None:
             + [cell(row["results"].get(peer, {}), "device_us") for peer in peers]
             + [cell(ours, "host_us"), cell(ours, "peak_mb", 0)]
         )
-    widths = [max(len(line[i]) for line in table) for i in range(len(table[0]))]
     print(f"{report['device']}, PyTorch {report['torch']}; times in microseconds")
-    for label, *numbers in table:
-        cells = [text.rjust(width) for text, width in zip(numbers, widths[1:], strict=True)]
-        print(label.ljust(widths[0]), *cells, sep="  ")
+    print_columns(table)
     print(f"Host time of F.rms_norm: {report['rms_norm_host_us']:.1f}")
 
 

@@ -1,6 +1,7 @@
 """Fused kernels for everything between the matrix products of diffusion transformers."""
 
 from ditfuse import _extension, nn, reference
+from ditfuse.integrations.api import accelerate, explain, restore
 from ditfuse.ops.activation import gelu, gelu_mul, silu_mul
 from ditfuse.ops.norm import fused_norm_scale_shift, fused_scale_residual_norm_scale_shift, rmsnorm
 from ditfuse.ops.patch import patch_embed
@@ -11,6 +12,8 @@ from ditfuse.ops.timestep import timestep_embedding
 __version__: str = _extension.native.version
 
 __all__ = [
+    "accelerate",
+    "explain",
     "fused_norm_scale_shift",
     "fused_scale_residual_norm_scale_shift",
     "gelu",
@@ -20,6 +23,7 @@ __all__ = [
     "qk_norm_rope",
     "reference",
     "residual_gate_add",
+    "restore",
     "rmsnorm",
     "silu_mul",
     "timestep_embedding",

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
+from ditfuse._hooks import has_hooks
 from ditfuse.ops.norm import rmsnorm
-from ditfuse.ops.patch import patch_embed
+from ditfuse.ops.patch import embeds_patches, patch_embed
 from ditfuse.ops.timestep import timestep_embedding
 
 __all__ = ["PatchEmbed", "RMSNorm", "Timesteps"]
@@ -86,14 +86,9 @@ def _is_plain(module: nn.Conv2d | nn.Conv3d) -> bool:
     """Whether calling the module would do no more than embed patches with its weight and bias."""
     return (
         type(module) in (nn.Conv2d, nn.Conv3d)
-        and module.stride == module.kernel_size
-        and module.padding == (0,) * len(module.padding)
-        and module.dilation == (1,) * len(module.dilation)
-        and module.groups == 1
+        and embeds_patches(module)
         and "forward" not in module.__dict__
-        and not (module._forward_hooks or module._forward_pre_hooks)
-        and not (module._backward_hooks or module._backward_pre_hooks)
-        and not (torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+        and not has_hooks(module)
     )
 
 

@@ -62,6 +62,16 @@ def _autocasts(x: Tensor) -> bool:
     return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
 
 
+def embeds_patches(conv: torch.nn.Conv2d | torch.nn.Conv3d) -> bool:
+    """Whether the convolution's settings are the ones that `patch_embed` stands for."""
+    return (
+        conv.stride == conv.kernel_size
+        and conv.padding in ("valid", (0,) * len(conv.stride))
+        and conv.dilation == (1,) * len(conv.stride)
+        and conv.groups == 1
+    )
+
+
 def patch_embed(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A convolution whose stride equals its kernel, as a matrix product on the live weight.
 

@@ -1,0 +1,190 @@
+"""Times one step of whole models: eager, with compiled blocks, and after `ditfuse.accelerate`."""
+
+import argparse
+import dataclasses
+import gc
+import json
+import re
+import statistics
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+import ditfuse
+from bench import timing
+from bench.table import print_columns
+from bench.zoo import MODELS, Model, cast_inputs
+
+MODES = ("eager", "ditfuse", "compiled")
+TIMED_SECONDS = 1.5
+# Against eager bfloat16, relative to the result's norm, after every block's rounding.
+TOLERANCE = 0.1
+# Inductor names its own kernels after the attention or product next to them.
+PRODUCT_KERNEL = re.compile(
+    r"(?!triton_).*(gemm|gemv|nvjet|cutlass|xmma|splitk|flash|fmha|sdpa)", re.IGNORECASE
+)
+
+Step = Callable[[], Any]
+
+
+def compile_blocks(model: Any) -> None:
+    # Static shapes, or the second model with the same class of block would get dynamic ones.
+    if hasattr(model, "compile_repeated_blocks"):
+        model.compile_repeated_blocks(dynamic=False)
+    else:
+        for block in model.blocks:
+            block.compile(dynamic=False)
+
+
+def each_mode(
+    spec: Model, modes: list[str], device: torch.device
+) -> Iterator[tuple[str, Step, float]]:
+    """The mode, its step, and the seconds that switching to it took. All share one model."""
+    gc.collect()
+    torch.manual_seed(0)
+    with device:
+        model = spec.build(torch.bfloat16)
+        step = partial(model, **cast_inputs(spec.inputs(model), torch.bfloat16))
+    for mode in modes:
+        ditfuse.restore(model)
+        start = time.perf_counter()
+        if mode == "ditfuse":
+            ditfuse.accelerate(model)
+        elif mode == "compiled":
+            compile_blocks(model)
+        yield mode, step, time.perf_counter() - start
+
+
+def run(step: Step, device: torch.device) -> tuple[float, torch.Tensor]:
+    start = time.perf_counter()
+    result = step()[0]
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - start, result
+
+
+def time_steps(spec: Model, modes: list[str], device: torch.device) -> dict[str, Any]:
+    results, expected = {}, None
+    for mode, step, switching in each_mode(spec, modes, device):
+        first, result = run(step, device)
+        expected = result.float() if expected is None else expected
+        samples: list[float] = []
+        peak = timing.peak_megabytes(lambda: samples.append(run(step, device)[0]), device)  # noqa: B023
+        while len(samples) < 3 or sum(samples) < TIMED_SECONDS:
+            samples.append(run(step, device)[0])
+        results[mode] = {
+            "step_ms": 1e3 * statistics.median(samples),
+            "first_call_s": switching + first,
+            "peak_mb": peak,
+            "difference": float(torch.dist(result.float(), expected) / expected.norm()),
+        }
+    return results
+
+
+def profile_rest(step: Step, device: torch.device) -> dict[str, Any]:
+    """Kernel time outside matrix products and attention. Kernels that overlap count once."""
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        run(step, device)
+    kernels = [event for event in trace.events() if event.device_type == DeviceType.CUDA]
+    rest: Counter[str] = Counter()
+    products, busy_until = 0.0, 0.0
+    for kernel in sorted(kernels, key=lambda event: event.time_range.end):
+        span = kernel.time_range
+        milliseconds, busy_until = (span.end - max(span.start, busy_until)) / 1e3, span.end
+        if PRODUCT_KERNEL.match(kernel.name):
+            products += milliseconds
+        else:
+            rest[kernel.name[:120]] += milliseconds
+    largest = {name: round(time, 2) for name, time in rest.most_common(8)}
+    return {"rest_ms": rest.total(), "products_ms": products, "largest_rest_ms": largest}
+
+
+def print_table(report: dict[str, Any]) -> None:
+    columns = {
+        "step_ms": 1,
+        "rest_ms": 1,
+        "products_ms": 1,
+        "first_call_s": 2,
+        "peak_mb": 0,
+        "difference": 4,
+    }
+    table = [["model", "mode", *columns]]
+    for label, modes in report["models"].items():
+        for mode, figures in modes.items():
+            cells = [
+                "" if figures.get(key) is None else f"{figures[key]:.{digits}f}"
+                for key, digits in columns.items()
+            ]
+            table.append([label, mode, *cells])
+    print(f"{report['device']}, {report['versions']}")
+    print_columns(table)
+
+
+def shallow(spec: Model, depth: int) -> Model:
+    with torch.device("meta"):
+        config = spec.make(**spec.config).config
+    depths = {
+        key: depth for key in ("num_layers", "num_single_layers", "depth") if hasattr(config, key)
+    }
+    return dataclasses.replace(
+        spec, config=spec.config | depths, label=f"{spec.label}, depth {depth}"
+    )
+
+
+@torch.no_grad()
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.models", description=__doc__)
+    parser.add_argument(
+        "filter", nargs="?", default="", help=f"a regular expression for {', '.join(MODELS)}"
+    )
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
+    parser.add_argument("--depth", type=int, help="blocks of each kind; by default all")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--json", type=Path, help="writes every figure to this file")
+    options = parser.parse_args()
+    device, modes = torch.device(options.device), [mode for mode in MODES if mode in options.modes]
+    specs = [spec for name, spec in MODELS.items() if re.search(options.filter, name)]
+    if not specs:
+        parser.error(f"no model matches {options.filter!r}")
+    if options.depth:
+        specs = [shallow(spec, options.depth) for spec in specs]
+
+    libraries = (torch, diffusers, transformers)
+    report: dict[str, Any] = {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
+        "versions": ", ".join(f"{library.__name__} {library.__version__}" for library in libraries),
+        "models": {},
+    }
+    # Launches stay slower once the profiler has run, so every model is timed first.
+    work = [("timing", spec) for spec in specs]
+    work += [("profiling", spec) for spec in specs if device.type == "cuda"]
+    for number, (task, spec) in enumerate(work, 1):
+        print(f"[{number}/{len(work)}] {task} {spec.label}", file=sys.stderr, flush=True)
+        if task == "timing":
+            report["models"][spec.label] = time_steps(spec, modes, device)
+        else:
+            add_profiles(report["models"][spec.label], spec, device)
+        if options.json:
+            options.json.write_text(json.dumps(report, indent=1, ensure_ascii=False) + "\n")
+    print_table(report)
+    figures = [mode for model in report["models"].values() for mode in model.values()]
+    return int(not all(mode["difference"] <= TOLERANCE for mode in figures))
+
+
+def add_profiles(results: dict[str, Any], spec: Model, device: torch.device) -> None:
+    for mode, step, _ in each_mode(spec, list(results), device):
+        results[mode] |= profile_rest(step, device)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

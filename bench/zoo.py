@@ -1,0 +1,209 @@
+"""The models that `accelerate` covers, with random weights, and one step's inputs for each."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from torch import Tensor
+
+Inputs = dict[str, Any]
+Grid = tuple[int, int, int]  # frames, height and width, in tokens
+
+
+@dataclass(frozen=True)
+class Model:
+    label: str
+    make: Callable[..., Any]  # takes the configuration
+    make_inputs: Callable[["Model", Any, int], Inputs]
+    config: dict[str, Any]
+    grid: Grid
+    text_tokens: int = 0
+
+    def build(self, dtype: torch.dtype) -> Any:
+        """On the default device."""
+        with _default_dtype(dtype):
+            return cast(self.make(**self.config), dtype).eval()
+
+    def inputs(self, model: Any, batch: int = 1) -> Inputs:
+        """On the default device. Activations are float32, until `cast_inputs`."""
+        return self.make_inputs(self, model.config, batch)
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def cast(model: Any, dtype: torch.dtype) -> Any:
+    """As `from_pretrained` does, which leaves some parameters in float32."""
+    kept = set(getattr(model, "_keep_in_fp32_modules", None) or ())
+    for name, parameter in model.named_parameters():
+        parameter.data = parameter.data.to(torch.float32 if kept & set(name.split(".")) else dtype)
+    return model
+
+
+def cast_inputs(inputs: Inputs, dtype: torch.dtype) -> Inputs:
+    activations = ("hidden_states", "encoder_hidden_states", "pooled_projections")
+    return {name: x.to(dtype) if name.startswith(activations) else x for name, x in inputs.items()}
+
+
+def _fractions(batch: int) -> Tensor:
+    """Of the noise schedule. Models scale them by 1000 in their own dtype, which these survive."""
+    return 0.5 ** torch.arange(1, batch + 1)
+
+
+def _latent(spec: Model, config: Any, batch: int) -> Tensor:
+    frames, height, width = spec.grid
+    return torch.randn(batch, config.in_channels, frames, 2 * height, 2 * width)
+
+
+def _padding_mask(spec: Model, batch: int) -> Tensor:
+    """Each sample's prompt is one token shorter than the one before."""
+    return torch.arange(spec.text_tokens) < spec.text_tokens - torch.arange(batch)[:, None]
+
+
+def _wan_inputs(spec: Model, config: Any, batch: int) -> Inputs:
+    inputs = {
+        "hidden_states": _latent(spec, config, batch),
+        "encoder_hidden_states": torch.randn(batch, spec.text_tokens, config.text_dim),
+        "timestep": 1000 * _fractions(batch),
+    }
+    if config.image_dim:
+        inputs["encoder_hidden_states_image"] = torch.randn(batch, 257, config.image_dim)
+    return inputs
+
+
+def _wan_per_token_inputs(spec: Model, config: Any, batch: int) -> Inputs:
+    inputs = _wan_inputs(spec, config, batch)
+    is_noised = torch.arange(math.prod(spec.grid)) >= math.prod(spec.grid[1:])
+    return inputs | {"timestep": inputs["timestep"][:, None] * is_noised}
+
+
+def _token_inputs(spec: Model, config: Any, batch: int) -> Inputs:
+    return {
+        "hidden_states": torch.randn(batch, math.prod(spec.grid), config.in_channels),
+        "encoder_hidden_states": torch.randn(batch, spec.text_tokens, config.joint_attention_dim),
+        "timestep": _fractions(batch),
+    }
+
+
+def _flux_inputs(spec: Model, config: Any, batch: int) -> Inputs:
+    positions = torch.cartesian_prod(*map(torch.arange, spec.grid)).float()
+    axes = len(config.axes_dims_rope)
+    inputs = _token_inputs(spec, config, batch) | {
+        "img_ids": torch.nn.functional.pad(positions, (0, axes - 3)),
+        "txt_ids": torch.arange(spec.text_tokens)[:, None] * torch.eye(axes)[-1],
+        "guidance": torch.full((batch,), 4.0),
+    }
+    if "pooled_projection_dim" in config:
+        inputs["pooled_projections"] = torch.randn(batch, config.pooled_projection_dim)
+    return inputs
+
+
+def _qwen_inputs(spec: Model, config: Any, batch: int) -> Inputs:
+    """Frames after the first are the reference images of editing."""
+    frames, height, width = spec.grid
+    return _token_inputs(spec, config, batch) | {
+        "encoder_hidden_states_mask": _padding_mask(spec, batch) if batch > 1 else None,
+        "img_shapes": [[(1, height, width)] * frames] * batch,
+    }
+
+
+def _hunyuan_inputs(spec: Model, config: Any, batch: int) -> Inputs:
+    return {
+        "hidden_states": _latent(spec, config, batch),
+        "encoder_hidden_states": torch.randn(batch, spec.text_tokens, config.text_embed_dim),
+        "encoder_attention_mask": _padding_mask(spec, batch),
+        "pooled_projections": torch.randn(batch, config.pooled_projection_dim),
+        "timestep": 1000 * _fractions(batch),
+        "guidance": torch.full((batch,), 6000.0),
+    }
+
+
+def _tower_inputs(spec: Model, config: Any, batch: int) -> Inputs:
+    """Packed images, each two rows of patches taller than the one before."""
+    frames, height, width = spec.grid
+    grids = [(frames, height + 2 * i, width) for i in range(batch)]
+    patch = config.in_channels * config.temporal_patch_size * config.patch_size**2
+    pixels = torch.randn(sum(map(math.prod, grids)), patch)
+    return {"hidden_states": pixels, "grid_thw": torch.tensor(grids)}
+
+
+def _tower(package: str, name: str) -> Callable[..., Any]:
+    def make(**config: Any) -> Any:
+        cls = getattr(getattr(getattr(transformers.models, package), f"modeling_{package}"), name)
+        return cls(cls.config_class(attn_implementation="sdpa", **config))
+
+    return make
+
+
+_WAN = diffusers.WanTransformer3DModel
+_WAN_1_3B = {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30}
+_WAN_5B = {
+    "num_attention_heads": 24,
+    "ffn_dim": 14336,
+    "num_layers": 30,
+    "in_channels": 48,
+    "out_channels": 48,
+}
+
+MODELS = {
+    "flux": Model(
+        "FLUX.1, 1024²",
+        diffusers.FluxTransformer2DModel,
+        _flux_inputs,
+        {"guidance_embeds": True},
+        (1, 64, 64),
+        512,
+    ),
+    "qwen_image": Model(
+        "Qwen-Image, 1024²",
+        diffusers.QwenImageTransformer2DModel,
+        _qwen_inputs,
+        {},
+        (1, 64, 64),
+        128,
+    ),
+    "wan": Model("Wan 2.1 1.3B, 480p, 81 frames", _WAN, _wan_inputs, _WAN_1_3B, (21, 30, 52), 512),
+    "wan_5b": Model(
+        "Wan 2.2 5B, 720p, 121 frames", _WAN, _wan_per_token_inputs, _WAN_5B, (31, 22, 40), 512
+    ),
+    "flux2": Model(
+        "FLUX.2, 1024²", diffusers.Flux2Transformer2DModel, _flux_inputs, {}, (1, 64, 64), 512
+    ),
+    "hunyuan_video": Model(
+        "HunyuanVideo, 320×512, 61 frames",
+        diffusers.HunyuanVideoTransformer3DModel,
+        _hunyuan_inputs,
+        {},
+        (16, 20, 32),
+        256,
+    ),
+    "glm4v": Model(
+        "GLM-4V tower, 896²", _tower("glm4v", "Glm4vVisionModel"), _tower_inputs, {}, (1, 64, 64)
+    ),
+    "qwen2_5_vl": Model(
+        "Qwen2.5-VL tower, 896²",
+        _tower("qwen2_5_vl", "Qwen2_5_VisionTransformerPretrainedModel"),
+        _tower_inputs,
+        {"hidden_size": 1280},
+        (1, 64, 64),
+    ),
+    "qwen3_vl": Model(
+        "Qwen3-VL tower, 1024²",
+        _tower("qwen3_vl", "Qwen3VLVisionModel"),
+        _tower_inputs,
+        {},
+        (1, 64, 64),
+    ),
+}

@@ -1,0 +1,1 @@
+"""Fuses the modules of diffusers and transformers models in place. Imports neither library."""

@@ -1,0 +1,23 @@
+"""One file for each family of models. Importing a file registers its fusions."""
+
+from ditfuse.integrations.families import (
+    adaptive_norms,
+    flux,
+    flux2,
+    hunyuan_video,
+    layers,
+    qwen_image,
+    vision_towers,
+    wan,
+)
+
+__all__ = [
+    "adaptive_norms",
+    "flux",
+    "flux2",
+    "hunyuan_video",
+    "layers",
+    "qwen_image",
+    "vision_towers",
+    "wan",
+]

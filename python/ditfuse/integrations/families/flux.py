@@ -1,0 +1,118 @@
+"""FLUX.1."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ditfuse.integrations import streams
+from ditfuse.integrations.attention import (
+    JOINT_QK_NORMS,
+    Tokens,
+    attend,
+    joint_qk,
+    library,
+    project_out,
+    split_heads,
+    tables_on,
+)
+from ditfuse.integrations.formulas import LAYER_NORM, TANH_GELU
+from ditfuse.integrations.fusion import fuses
+from ditfuse.integrations.joins import join_tokens, project_beside_mlp
+from ditfuse.integrations.sources import Source
+
+SECOND_NORMS = dict.fromkeys(("norm2", "norm2_context"), LAYER_NORM)
+
+
+@fuses(Source("FluxTransformerBlock"), bypasses=SECOND_NORMS)
+def double_block(
+    block: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    temb: Tensor,
+    image_rotary_emb: Any = None,
+    joint_attention_kwargs: dict[str, Any] | None = None,
+) -> tuple[Tensor, Tensor]:
+    image, *image_parts = block.norm1(hidden_states, emb=temb)
+    text, *text_parts = block.norm1_context(encoder_hidden_states, emb=temb)
+    image, text, *adapter = block.attn(
+        hidden_states=image,
+        encoder_hidden_states=text,
+        image_rotary_emb=image_rotary_emb,
+        **(joint_attention_kwargs or {}),
+    )
+    image = streams.finish(block.norm2, block.ff, hidden_states, image, image_parts)
+    if adapter:  # an IP-Adapter's processor has a third result
+        image = image + adapter[0]
+    text = streams.finish(
+        block.norm2_context, block.ff_context, encoder_hidden_states, text, text_parts
+    )
+    return streams.clip_half(text), image
+
+
+@fuses(Source("FluxSingleTransformerBlock"), bypasses={"act_mlp": TANH_GELU})
+def single_block(
+    block: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    temb: Tensor,
+    image_rotary_emb: Any = None,
+    joint_attention_kwargs: dict[str, Any] | None = None,
+) -> tuple[Tensor, Tensor]:
+    x = join_tokens(encoder_hidden_states, hidden_states)
+    normed, gate = block.norm(x, emb=temb)
+    options = joint_attention_kwargs or {}
+    update = project_beside_mlp(
+        block,
+        normed,
+        lambda: block.attn(hidden_states=normed, image_rotary_emb=image_rotary_emb, **options),
+    )
+    x = streams.clip_half(streams.add(x, update, streams.as_rows(gate)))
+    cut = encoder_hidden_states.shape[1]
+    return x[:, :cut], x[:, cut:]
+
+
+def attend_jointly(
+    attn: Any, image: Tensor, text: Tensor | None, mask: Tensor | None, rotary: Any
+) -> Tensor:
+    """Attention over the text, if any, and then the image, with one table for both."""
+    projections = library(attn)._get_qkv_projections(attn, image, text)
+    q, k, v = split_heads(attn.head_dim, *projections[:3])
+    if text is None:
+        q, k = Tokens(q, k, attn.norm_q, attn.norm_k, tables_on(q, rotary)).norm_and_rotate()
+        return attend(attn, q, k, v, mask)
+    text_q, text_k, text_v = split_heads(attn.head_dim, *projections[3:])
+    cut = text.shape[1]
+    q, k = joint_qk(
+        Tokens(
+            text_q, text_k, attn.norm_added_q, attn.norm_added_k, tables_on(q, rotary, slice(cut))
+        ),
+        Tokens(q, k, attn.norm_q, attn.norm_k, tables_on(q, rotary, slice(cut, None))),
+    )
+    return attend(attn, q, k, torch.cat([text_v, v], 1), mask)
+
+
+@fuses(
+    Source("FluxAttention"),
+    processor=Source("FluxAttnProcessor", "__call__", "apply_rotary_emb"),
+    bypasses=JOINT_QK_NORMS,
+)
+def attention(
+    attn: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    image_rotary_emb: Any = None,
+    **others: Any,
+) -> Any:
+    text = encoder_hidden_states
+    # Blocks without an IP-Adapter of their own are handed its input too, and ignore it.
+    unknown = [name for name in others if name not in ("ip_hidden_states", "ip_adapter_masks")]
+    if unknown or (text is None) != (attn.added_kv_proj_dim is None):
+        return NotImplemented
+    attended = attend_jointly(attn, hidden_states, text, attention_mask, image_rotary_emb)
+    if text is None:
+        return attended
+    cut = text.shape[1]
+    image = project_out(attn, attended[:, cut:].contiguous())
+    return image, attn.to_add_out(attended[:, :cut].contiguous())

@@ -1,0 +1,133 @@
+"""FLUX.2."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ditfuse.integrations import streams
+from ditfuse.integrations.attention import (
+    JOINT_QK_NORMS,
+    QK_NORMS,
+    Tokens,
+    attend,
+    project_out,
+    split_heads,
+    tables_on,
+)
+from ditfuse.integrations.families.flux import SECOND_NORMS, attend_jointly
+from ditfuse.integrations.formulas import LAYER_NORM, SILU, Formula
+from ditfuse.integrations.fusion import fuses
+from ditfuse.integrations.joins import join_tokens, project_joined
+from ditfuse.integrations.sources import Source
+from ditfuse.ops.activation import silu_mul
+
+_SWIGLU = Source("Flux2SwiGLU")
+
+
+@fuses(
+    Source("Flux2TransformerBlock", "forward", "Flux2Modulation.split"),
+    bypasses=SECOND_NORMS | dict.fromkeys(("norm1", "norm1_context"), LAYER_NORM),
+)
+def double_block(
+    block: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    temb_mod_img: Tensor,
+    temb_mod_txt: Tensor,
+    image_rotary_emb: Any = None,
+    joint_attention_kwargs: dict[str, Any] | None = None,
+) -> tuple[Tensor, Tensor]:
+    shift, scale, *image_parts = temb_mod_img.chunk(6, -1)
+    text_shift, text_scale, *text_parts = temb_mod_txt.chunk(6, -1)
+    image, text = block.attn(
+        hidden_states=streams.norm(block.norm1, hidden_states, scale, shift),
+        encoder_hidden_states=streams.norm(
+            block.norm1_context, encoder_hidden_states, text_scale, text_shift
+        ),
+        image_rotary_emb=image_rotary_emb,
+        **(joint_attention_kwargs or {}),
+    )
+    image = streams.finish(block.norm2, block.ff, hidden_states, image, image_parts)
+    text = streams.finish(
+        block.norm2_context, block.ff_context, encoder_hidden_states, text, text_parts
+    )
+    return streams.clip_half(text), image
+
+
+@fuses(
+    Source("Flux2SingleTransformerBlock", "forward", "Flux2Modulation.split"),
+    bypasses={"norm": LAYER_NORM},
+)
+def single_block(
+    block: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor | None,
+    temb_mod: Tensor,
+    image_rotary_emb: Any = None,
+    joint_attention_kwargs: dict[str, Any] | None = None,
+    split_hidden_states: bool = False,
+    text_seq_len: int | None = None,
+) -> Any:
+    x, cut = hidden_states, text_seq_len
+    if encoder_hidden_states is not None:
+        x, cut = join_tokens(encoder_hidden_states, x), encoder_hidden_states.shape[1]
+    shift, scale, gate = streams.as_rows(temb_mod).chunk(3, -1)
+    update = block.attn(
+        hidden_states=streams.norm(block.norm, x, scale, shift),
+        image_rotary_emb=image_rotary_emb,
+        **(joint_attention_kwargs or {}),
+    )
+    x = streams.clip_half(streams.add(x, update, gate))
+    return (x[:, :cut], x[:, cut:]) if split_hidden_states else x
+
+
+@fuses(_SWIGLU, bypasses={"gate_fn": SILU})
+def swiglu(layer: Any, x: Tensor) -> Tensor:
+    return silu_mul(*x.chunk(2, -1))
+
+
+@fuses(
+    Source("Flux2Attention"),
+    processor=Source("Flux2AttnProcessor", "__call__", "apply_rotary_emb"),
+    bypasses=JOINT_QK_NORMS,
+)
+def attention(
+    attn: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    image_rotary_emb: Any = None,
+    **others: Any,
+) -> Any:
+    text = encoder_hidden_states
+    if others or text is None or attn.added_kv_proj_dim is None:
+        return NotImplemented
+    attended = attend_jointly(attn, hidden_states, text, attention_mask, image_rotary_emb)
+    cut = text.shape[1]
+    text = attn.to_add_out(attended[:, :cut])
+    return project_out(attn, attended[:, cut:]), text
+
+
+@fuses(
+    Source("Flux2ParallelSelfAttention"),
+    processor=Source("Flux2ParallelSelfAttnProcessor", "__call__", "apply_rotary_emb"),
+    bypasses=QK_NORMS
+    | {"mlp_act_fn": Formula("a plain SwiGLU", (_SWIGLU,), lambda layer: SILU.fits(layer.gate_fn))},
+)
+def attention_beside_mlp(
+    attn: Any,
+    hidden_states: Tensor,
+    attention_mask: Tensor | None = None,
+    image_rotary_emb: Any = None,
+    **others: Any,
+) -> Any:
+    if others:
+        return NotImplemented
+    packed = attn.to_qkv_mlp_proj(hidden_states)
+    # Tensor parallelism leaves each rank the same share of both parts.
+    qkv_width = 3 * attn.inner_dim
+    cut = packed.shape[-1] * qkv_width // (qkv_width + attn.mlp_hidden_dim * attn.mlp_mult_factor)
+    q, k, v = split_heads(attn.head_dim, *packed[..., :cut].chunk(3, -1))
+    q, k = Tokens(q, k, attn.norm_q, attn.norm_k, tables_on(q, image_rotary_emb)).norm_and_rotate()
+    attended = attend(attn, q, k, v, attention_mask)
+    return project_joined(attn.to_out, attended, silu_mul, *packed[..., cut:].chunk(2, -1))

@@ -1,0 +1,94 @@
+"""Qwen-Image, and its editing models."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ditfuse.integrations import streams
+from ditfuse.integrations.attention import (
+    DIFFUSERS_ATTENTION,
+    JOINT_QK_NORMS,
+    NO_ROTATION,
+    Tokens,
+    attend,
+    joint_qk,
+    project_out,
+    split_heads,
+)
+from ditfuse.integrations.formulas import LAYER_NORM
+from ditfuse.integrations.fusion import fuses
+from ditfuse.integrations.sources import Source
+
+
+@fuses(
+    Source("QwenImageTransformerBlock", "forward", "_modulate"),
+    bypasses=dict.fromkeys(("img_norm1", "img_norm2", "txt_norm1", "txt_norm2"), LAYER_NORM),
+)
+def block(
+    block: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    encoder_hidden_states_mask: Tensor | None,
+    temb: Tensor,
+    image_rotary_emb: Any = None,
+    joint_attention_kwargs: dict[str, Any] | None = None,
+    modulate_index: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    modulation, index = block.img_mod(temb), modulate_index
+    if index is not None:  # the second half of the batch is each sample's row for reference tokens
+        modulation = modulation.unflatten(0, (2, -1)).transpose(0, 1)
+    shift, scale, *image_parts = modulation.chunk(6, -1)
+    text_modulation = block.txt_mod(temb.chunk(2)[0] if block.zero_cond_t else temb)
+    text_shift, text_scale, *text_parts = text_modulation.chunk(6, -1)
+    image, text = block.attn(
+        hidden_states=streams.norm(block.img_norm1, hidden_states, scale, shift, index=index),
+        encoder_hidden_states=streams.norm(
+            block.txt_norm1, encoder_hidden_states, text_scale, text_shift
+        ),
+        encoder_hidden_states_mask=encoder_hidden_states_mask,
+        image_rotary_emb=image_rotary_emb,
+        **(joint_attention_kwargs or {}),
+    )
+    image = streams.finish(block.img_norm2, block.img_mlp, hidden_states, image, image_parts, index)
+    text = streams.finish(block.txt_norm2, block.txt_mlp, encoder_hidden_states, text, text_parts)
+    return streams.clip_half(text), streams.clip_half(image)
+
+
+@fuses(
+    DIFFUSERS_ATTENTION,
+    processor=Source("QwenDoubleStreamAttnProcessor2_0", "__call__", "apply_rotary_emb_qwen"),
+    bypasses=JOINT_QK_NORMS,
+)
+def attention(
+    attn: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    *,
+    encoder_hidden_states_mask: Tensor | None = None,
+    image_rotary_emb: Any = None,
+    **others: Any,
+) -> Any:
+    image, text, mask = hidden_states, encoder_hidden_states, encoder_hidden_states_mask
+    if others or text is None or attention_mask is not None:
+        return NotImplemented
+    if mask is not None:
+        mask = F.pad(mask, (0, image.shape[1]), value=True)[:, None, None]
+    size = attn.inner_dim // attn.heads
+    q, k, v = split_heads(size, attn.to_q(image), attn.to_k(image), attn.to_v(image))
+    text_q, text_k, text_v = split_heads(
+        size, attn.add_q_proj(text), attn.add_k_proj(text), attn.add_v_proj(text)
+    )
+    image_tables = text_tables = NO_ROTATION
+    if image_rotary_emb is not None:
+        image_tables, text_tables = ((turns.real, turns.imag) for turns in image_rotary_emb)
+    q, k = joint_qk(
+        Tokens(text_q, text_k, attn.norm_added_q, attn.norm_added_k, text_tables),
+        Tokens(q, k, attn.norm_q, attn.norm_k, image_tables),
+    )
+    attended = attend(attn, q, k, torch.cat([text_v, v], 1), mask)
+    cut = text.shape[1]
+    image = project_out(attn, attended[:, cut:].contiguous())
+    return image, attn.to_add_out(attended[:, :cut].contiguous())

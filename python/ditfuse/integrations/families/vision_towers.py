@@ -1,0 +1,117 @@
+"""The vision towers of GLM-4V, Qwen2.5-VL and Qwen3-VL, whose blocks are copies of one another."""
+
+import itertools
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from ditfuse.integrations import streams
+from ditfuse.integrations.formulas import LAYER_NORM, RMS_NORM, SILU, TANH_GELU, Formula
+from ditfuse.integrations.fusion import fuses
+from ditfuse.integrations.joins import linear_tanh_gelu
+from ditfuse.integrations.sources import Source
+from ditfuse.ops.activation import silu_mul
+from ditfuse.ops.rope import qk_norm_rope
+
+_TOWERS = ("Glm4v", "Qwen2_5_VL", "Qwen3VL")
+
+_NORM = Formula(
+    "a LayerNorm or an RMSNorm",
+    LAYER_NORM.sources + RMS_NORM.sources,
+    lambda norm: (LAYER_NORM if LAYER_NORM.is_computed_by(norm) else RMS_NORM).settings_fit(norm),
+)
+
+_segments_seen = WeakTensorKeyDictionary()
+
+
+@fuses(
+    Source("Glm4vVisionBlock", copies=[f"{tower}VisionBlock" for tower in _TOWERS]),
+    bypasses={"norm1": _NORM, "norm2": _NORM},
+)
+def block(
+    block: Any,
+    hidden_states: Tensor,
+    cu_seqlens: Tensor,
+    position_embeddings: Any = None,
+    **options: Any,
+) -> Any:
+    if block.gradient_checkpointing and block.training:  # which the stock forward may hold
+        return NotImplemented
+    update = block.attn(
+        streams.norm(block.norm1, hidden_states),
+        cu_seqlens=cu_seqlens,
+        position_embeddings=position_embeddings,
+        **options,
+    )
+    normed, x = streams.add_and_norm(block.norm2, hidden_states, update)
+    return x + block.mlp(normed)
+
+
+@fuses(Source("Glm4VisionMlp", copies=["Qwen2_5_VLMLP"]), bypasses={"act_fn": SILU})
+def swiglu_mlp(mlp: Any, hidden_state: Tensor) -> Any:
+    return mlp.down_proj(silu_mul(mlp.gate_proj(hidden_state), mlp.up_proj(hidden_state)))
+
+
+@fuses(Source("Qwen3VLVisionMLP"), bypasses={"act_fn": TANH_GELU})
+def gelu_mlp(mlp: Any, hidden_state: Tensor) -> Any:
+    return mlp.linear_fc2(linear_tanh_gelu(mlp.linear_fc1, hidden_state))
+
+
+@fuses(
+    Source(
+        "Glm4vVisionAttention",
+        "forward",
+        "apply_rotary_pos_emb_vision",
+        "rotate_half",
+        copies=[f"{tower}VisionAttention" for tower in _TOWERS],
+    )
+)
+def attention(
+    attn: Any,
+    hidden_states: Tensor,
+    cu_seqlens: Tensor,
+    position_embeddings: Any = None,
+    max_seqlen: int | None = None,
+    **options: Any,
+) -> Any:
+    library = sys.modules[type(attn).forward.__module__]
+    q, k, v = attn.qkv(hidden_states).unflatten(-1, (3, attn.num_heads, -1)).unbind(1)
+    q, k = qk_norm_rope(q, k, None, None, *position_embeddings, norm_type=None, interleaved=False)
+    backend = library.ALL_ATTENTION_FUNCTIONS.get_interface(
+        attn.config._attn_implementation, library.eager_attention_forward
+    )
+    options |= {"attention_mask": None, "scaling": attn.scaling, "is_causal": False}
+    options["dropout"] = attn.attention_dropout if attn.training else 0.0
+    if library.is_flash_attention_requested(attn.config):  # which takes the packed images at once
+        longest = library.get_max_seqlen(cu_seqlens, attn.config, {"max_seqlen": max_seqlen})
+        options |= {"cu_seq_lens_q": cu_seqlens, "cu_seq_lens_k": cu_seqlens}
+        options |= {"max_length_q": longest, "max_length_k": longest}
+        runs = [(1, q.shape[0])]
+    else:
+        runs = _runs_of_equal_length(cu_seqlens, q.shape[0])
+    sizes = [count * length for count, length in runs]
+    pieces = []
+    for (count, length), *qkv in zip(runs, *(x.split(sizes) for x in (q, k, v)), strict=True):
+        batches = [x.view(count, length, *x.shape[1:]).transpose(1, 2) for x in qkv]
+        pieces.append(backend(attn, *batches, **options)[0].flatten(2).flatten(0, 1))
+    return attn.proj(pieces[0] if len(pieces) == 1 else torch.cat(pieces))
+
+
+def _runs_of_equal_length(boundaries: Tensor, tokens: int) -> list[tuple[int, int]]:
+    """(count, length) of neighbouring images or windows, which can be attended as one batch."""
+    if boundaries.shape[0] == 2:
+        return [(1, tokens)]
+    if torch.compiler.is_compiling():  # traced lengths cannot be compared
+        return [(1, length) for length in boundaries.diff().tolist()]
+    # Reading them waits for the GPU, so only the first block does. An inference tensor has no
+    # version by which to notice a change, and is read every time.
+    version = None if boundaries.is_inference() else boundaries._version
+    seen: tuple[int | None, list[tuple[int, int]]] | None = _segments_seen.get(boundaries)
+    if seen is None or version is None or seen[0] != version:
+        groups = itertools.groupby(boundaries.diff().tolist())
+        seen = version, [(len(list(equal)), length) for length, equal in groups]
+        _segments_seen[boundaries] = seen
+    return seen[1]

@@ -1,0 +1,83 @@
+"""Wan 2.1 and 2.2."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ditfuse.integrations import streams
+from ditfuse.integrations.attention import (
+    NO_ROTATION,
+    QK_NORMS,
+    Tokens,
+    attend,
+    library,
+    project_out,
+)
+from ditfuse.integrations.formulas import LAYER_NORM
+from ditfuse.integrations.fusion import fuses
+from ditfuse.integrations.sources import Source
+
+_TEXT_TOKENS = 512  # the context holds any image tokens, then this many of text
+
+
+@fuses(
+    Source("WanTransformerBlock"), bypasses=dict.fromkeys(("norm1", "norm2", "norm3"), LAYER_NORM)
+)
+def block(
+    block: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, rotary_emb: Any
+) -> Tensor:
+    table = block.scale_shift_table.float()
+    # A timestep for every token would make the sum six times the activation, in float32.
+    per_token = temb.dim() == 4
+    parts = temb.unbind(2) if per_token else (table + temb).chunk(6, 1)
+    tables = table.unbind(1) if per_token else (None,) * 6
+
+    def modulation(**positions: int) -> dict[str, Any]:
+        rows = {name: parts[i] for name, i in positions.items()}
+        return rows | {f"{name}_table": tables[i] for name, i in positions.items()}
+
+    x = hidden_states
+    update = block.attn1(
+        streams.norm(block.norm1, x, **modulation(shift=0, scale=1)), None, None, rotary_emb
+    )
+    normed, x = streams.add_and_norm(block.norm2, x, update, **modulation(gate=2))
+    update = block.attn2(normed, encoder_hidden_states, None, None)
+    normed, x = streams.add_and_norm(block.norm3, x, update, **modulation(shift=3, scale=4))
+    return streams.add(x, block.ffn(normed), **modulation(gate=5))
+
+
+@fuses(
+    Source("WanAttention"),
+    processor=Source("WanAttnProcessor", "__call__"),
+    bypasses=QK_NORMS,
+)
+def attention(
+    attn: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Any = None,
+    attention_mask: Tensor | None = None,
+    rotary_emb: Any = None,
+    **others: Any,
+) -> Any:
+    if others:
+        return NotImplemented
+
+    def heads(*projections: Tensor) -> list[Tensor]:
+        return [projection.unflatten(2, (attn.heads, -1)) for projection in projections]
+
+    text, image = encoder_hidden_states, None
+    if attn.add_k_proj is not None:
+        cut = text.shape[1] - _TEXT_TOKENS
+        image, text = text[:, :cut], text[:, cut:]
+    q, k, v = heads(*library(attn)._get_qkv_projections(attn, hidden_states, text))
+    tables = NO_ROTATION
+    if rotary_emb is not None:
+        # The model reads even cosines and odd sines, as the kernel reads a complex table.
+        tables = rotary_emb[0].float()[..., 0::2], rotary_emb[1].float()[..., 1::2]
+    q, k = Tokens(q, k, attn.norm_q, attn.norm_k, tables).norm_and_rotate()
+    if image is not None:
+        image_k, image_v = library(attn)._get_added_kv_projections(attn, image)
+        image_k, image_v = heads(attn.norm_added_k(image_k), image_v)
+        image = attend(attn, q, image_k, image_v, None, sharded=False)
+    attended = attend(attn, q, k, v, attention_mask, sharded=text is None)
+    return project_out(attn, attended if image is None else attended + image)

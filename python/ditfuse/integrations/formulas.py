@@ -1,0 +1,74 @@
+"""Which layers a fused forward may compute itself, without calling them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from ditfuse._hooks import has_hooks
+from ditfuse.integrations.slots import is_wrapped
+from ditfuse.integrations.sources import Source, TorchSource, recognises
+
+TORCH_RMS = TorchSource(nn.RMSNorm)
+DIFFUSERS_RMS = Source("RMSNorm")
+LLAMA_RMS = Source("LlamaRMSNorm", copies=["*RMSNorm"])
+FP32_LAYER_NORM = Source("FP32LayerNorm")
+
+
+@dataclass(frozen=True)
+class Formula:
+    description: str
+    sources: tuple[Source, ...]
+    settings_fit: Callable[[Any], bool] = lambda module: True
+    optional: bool = False  # the fused forward also serves a module without this child
+
+    def is_computed_by(self, module: Any) -> bool:
+        return any(recognises(source.name, type(module)) for source in self.sources)
+
+    def obstacle(self, module: Any) -> str | None:
+        """Why the module has to be called, if it has."""
+        if module is None and self.optional:
+            return None
+        if not self.is_computed_by(module) or not self.settings_fit(module):
+            return f"is not {self.description}"
+        if has_hooks(module) or is_wrapped(module):
+            return "has hooks"
+        return None if has_plain_weights(module) else "has weights of a tensor subclass"
+
+    def fits(self, module: Any) -> bool:
+        return self.obstacle(module) is None
+
+
+def has_plain_weights(module: nn.Module) -> bool:
+    """False for quantised and distributed tensors, which give operations their own meaning."""
+    weights = (getattr(module, "weight", None), getattr(module, "bias", None))
+    return all(w is None or type(w) in (nn.Parameter, Tensor) for w in weights)
+
+
+def eps_of(norm: Any) -> Any:
+    return norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
+
+
+def spans_one_axis(norm: Any) -> bool:
+    one_axis = len(getattr(norm, "normalized_shape", (1,))) == 1
+    return one_axis and (norm.weight is None or norm.weight.dim() == 1) and eps_of(norm) is not None
+
+
+def _is_weighted_rms(norm: Any) -> bool:
+    return spans_one_axis(norm) and norm.weight is not None and getattr(norm, "bias", None) is None
+
+
+LAYER_NORM = Formula(
+    "a LayerNorm over one axis", (TorchSource(nn.LayerNorm), FP32_LAYER_NORM), spans_one_axis
+)
+RMS_NORM = Formula(
+    "an RMSNorm with a weight and no bias", (TORCH_RMS, DIFFUSERS_RMS, LLAMA_RMS), _is_weighted_rms
+)
+LINEAR = Formula("a plain Linear", (TorchSource(nn.Linear),))
+SILU = Formula("SiLU", (TorchSource(nn.SiLU), Source("SiLUActivation")))
+TANH_GELU = Formula(
+    "tanh-GELU",
+    (TorchSource(nn.GELU), Source("GELUTanh", "forward", "__init__", "_gelu_tanh_python")),
+    lambda module: getattr(module, "approximate", "tanh") == "tanh",
+)

@@ -1,0 +1,80 @@
+"""A fusion is a forward that stands in for a library class's, while that is safe."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from ditfuse.integrations.formulas import Formula, has_plain_weights
+from ditfuse.integrations.slots import MARK
+from ditfuse.integrations.sources import Source, recognises
+
+Forward = Callable[..., Any]
+
+
+def unknown_processor(attention: Any) -> str:
+    name = type(attention.processor).__name__
+    return f"its processor, {name}, is not one whose code ditfuse was tested against"
+
+
+@dataclass(frozen=True)
+class Fusion:
+    name: str
+    source: Source
+    processor: Source | None
+    bypasses: Mapping[str, Formula]
+    applies: Callable[[Any, nn.Module | None], bool]
+    forward: Forward
+
+    def obstacle(self, module: Any) -> str | None:
+        """Why the stock forward has to run now, if it has."""
+        if not recognises(self.source.name, type(module)):
+            return "its code differs from every release that ditfuse was tested against"
+        if self.processor and not recognises(self.processor.name, type(module.processor)):
+            return unknown_processor(module)
+        for name, formula in self.bypasses.items():
+            problem = formula.obstacle(getattr(module, name, None))
+            if problem:
+                return f"its {name} {problem}"
+        return None if has_plain_weights(module) else "it has weights of a tensor subclass"
+
+
+FUSIONS: dict[str, Fusion] = {}
+
+
+def fuses(
+    source: Source,
+    *,
+    processor: Source | None = None,
+    bypasses: Mapping[str, Formula] | None = None,
+    applies: Callable[[Any, nn.Module | None], bool] = lambda module, parent: True,
+) -> Callable[[Forward], Forward]:
+    """Registers a function of the module and the stock forward's arguments as its fused forward.
+
+    `processor` is the attention processor whose work the function also does. `bypasses` names the
+    children that it reads but does not call. `applies` picks modules, given each and its parent.
+    The function may return NotImplemented, before it has called any child, to decline a call.
+
+    Pickled models refer to the function by its module and name, so those may never change.
+    """
+
+    def register(function: Forward) -> Forward:
+        name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
+
+        @functools.wraps(function)
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if hasattr(module, MARK) and FUSIONS[name].obstacle(module) is None:
+                result = function(module, *args, **kwargs)
+                if result is not NotImplemented:
+                    return result
+            return type(module).forward(module, *args, **kwargs)
+
+        # torch.compile allows few graphs for each code object, so fusions must not share one.
+        forward.__code__ = forward.__code__.replace(co_name=function.__name__)
+        setattr(forward, MARK, name)
+        FUSIONS[name] = Fusion(name, source, processor, bypasses or {}, applies, forward)
+        return forward
+
+    return register

@@ -1,0 +1,109 @@
+"""Concatenations, and the activations before them, with as few copies as the layers allow."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ditfuse._autograd import is_transformed, needs_gradient
+from ditfuse.integrations.formulas import LINEAR
+from ditfuse.ops.activation import gelu
+
+
+def is_plain_inference(*tensors: Tensor | None) -> bool:
+    """Whether nothing records or traces these tensors, so that `out=` and their memory are ours."""
+    return not (
+        torch.compiler.is_compiling()
+        or needs_gradient(tensors)
+        or is_transformed()
+        or any(type(t) not in (Tensor, torch.nn.Parameter) for t in tensors if t is not None)
+    )
+
+
+def join_tokens(first: Tensor, second: Tensor) -> Tensor:
+    """`cat` along axis 1, for a caller that only reads: neighbouring slices are joined in place."""
+    if is_plain_inference(first, second) and _are_neighbours(first, second):
+        shape = (first.shape[0], first.shape[1] + second.shape[1], *first.shape[2:])
+        return first.as_strided(shape, first.stride())
+    return torch.cat([first, second], 1)
+
+
+def _are_neighbours(first: Tensor, second: Tensor) -> bool:
+    return (
+        first.untyped_storage() is second.untyped_storage()
+        and first.dtype == second.dtype
+        and first.stride() == second.stride()
+        and (first.shape[0], *first.shape[2:]) == (second.shape[0], *second.shape[2:])
+        and second.storage_offset() == first.storage_offset() + first.shape[1] * first.stride(1)
+    )
+
+
+def tanh_gelu(x: Tensor, out: Tensor | None = None) -> Tensor:
+    return gelu(x, approximate="tanh", out=out)
+
+
+def has_gelu_epilogue(linear: Any, x: Tensor) -> bool:
+    """Whether cuBLASLt can apply tanh-GELU for nothing. It is only as exact as 16 bits need."""
+    return (
+        x.is_cuda
+        and torch.version.hip is None
+        and x.dtype in (torch.bfloat16, torch.float16)
+        and _is_ours_to_compute(linear, x)
+        and linear.bias is not None
+    )
+
+
+def linear_tanh_gelu(linear: Any, x: Tensor) -> Tensor:
+    if not has_gelu_epilogue(linear, x):
+        return tanh_gelu(linear(x))
+    rows = torch._addmm_activation(linear.bias, x.flatten(0, -2), linear.weight.mT, use_gelu=True)
+    return rows.view(*x.shape[:-1], rows.shape[-1])
+
+
+def project_joined(
+    linear: Any,
+    attended: Tensor,
+    activation: Callable[..., Tensor] | None,
+    *operands: Tensor,
+) -> Tensor:
+    """`linear(cat([attended, activation(*operands)], -1))`; None takes the one operand as it is."""
+    hidden, width = operands[0], attended.shape[-1]
+    alike = attended.dtype == hidden.dtype
+    # Two products need no join, but in float16 the first could overflow where the sum does not.
+    splits = (
+        alike and hidden.dtype != torch.float16 and _is_ours_to_compute(linear, attended, *operands)
+    )
+    if activation and alike and not splits and is_plain_inference(attended, *operands):
+        joined = attended.new_empty((*attended.shape[:-1], width + hidden.shape[-1]))
+        joined[..., :width] = attended
+        activation(*operands, out=joined[..., width:])
+        return linear(joined)  # type: ignore[no-any-return]
+    if activation:
+        hidden = activation(*operands)
+    if not splits:
+        return linear(torch.cat([attended, hidden], -1))  # type: ignore[no-any-return]
+    result = F.linear(attended.flatten(0, -2), linear.weight[:, :width], linear.bias)
+    result.addmm_(hidden.flatten(0, -2), linear.weight[:, width:].mT)
+    return result.view(*attended.shape[:-1], result.shape[-1])
+
+
+def project_beside_mlp(block: Any, normed: Tensor, attend: Callable[[], Tensor]) -> Tensor:
+    """The body of a single-stream block: attention and a GELU MLP side by side, projected."""
+    if has_gelu_epilogue(block.proj_mlp, normed):
+        hidden, activation = linear_tanh_gelu(block.proj_mlp, normed), None
+    else:
+        hidden, activation = block.proj_mlp(normed), tanh_gelu
+    return project_joined(block.proj_out, attend(), activation, hidden)
+
+
+def _is_ours_to_compute(linear: Any, x: Tensor, *others: Tensor) -> bool:
+    return (
+        is_plain_inference(x, *others)
+        and LINEAR.fits(linear)
+        and is_plain_inference(linear.weight, linear.bias)
+        and linear.weight.dtype == x.dtype
+        and x.dim() > 1
+        and not (x.is_meta or torch.is_autocast_enabled(x.device.type))
+    )

@@ -1,0 +1,129 @@
+"""Recognises library code by its source, so that a class that has changed is never fused."""
+
+import ast
+import functools
+import hashlib
+import inspect
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+REVIEWED_FILE = Path(__file__).with_name("reviewed.json")
+REVIEWED: dict[str, dict[str, str]] = json.loads(REVIEWED_FILE.read_text())
+"""For each Source's name, the digests that were compared with our code, and where each was seen."""
+
+SOURCES: dict[str, "Source"] = {}
+
+_INERT_FIELDS = {"annotation", "returns", "decorator_list", "type_comment", "ctx", "kind"}
+
+
+class Source:
+    """The functions of one library class whose arithmetic ditfuse does in their place.
+
+    A path in `functions` is looked up on the class, then in its module, or is `module:name`.
+    `copies` has patterns for the names of other classes that may hold the same code.
+    """
+
+    def __init__(self, name: str, *functions: str, copies: Sequence[str] = ()) -> None:
+        self.name = name
+        self.functions = functions or ("forward",)
+        self._patterns = (name, *copies)
+        SOURCES[name] = self
+
+    def claims(self, cls: type) -> bool:
+        return _has_base_named(cls, self._patterns)
+
+    def digest(self, cls: type) -> str | None:
+        return _digest(tuple(code for path in self.functions for code in _code(cls, path)))
+
+    def matches(self, cls: type) -> bool:
+        return self.digest(cls) in REVIEWED.get(self.name, ())
+
+
+class TorchSource(Source):
+    """One of PyTorch's own classes, whose formula is documented and so needs no digest."""
+
+    def __init__(self, cls: type) -> None:
+        super().__init__(f"torch.nn.{cls.__name__}")
+        self._class = cls
+
+    def claims(self, cls: type) -> bool:
+        return cls is self._class
+
+    def matches(self, cls: Any) -> bool:
+        home = getattr(cls.forward, "__globals__", {}).get("__name__", "")
+        return home.startswith("torch.nn.")  # or someone has patched it
+
+
+def recognises(name: str, cls: type) -> bool:
+    """Asked at every call: a class can be patched, or a pickle opened beside another release."""
+    source = SOURCES[name]
+    return source.claims(cls) and source.matches(cls)
+
+
+# torch.compile calls it once while tracing; see `serves` in _extension.py.
+recognises._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@functools.lru_cache(maxsize=4096)
+def _has_base_named(cls: type, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(base.__name__, pattern) for base in cls.__mro__ for pattern in patterns)
+
+
+def _code(cls: type, path: str) -> Iterator[CodeType | None]:
+    """The function's code and that of each decorator around it; None for anything else."""
+    module, _, path = path.rpartition(":")
+    first, *rest = path.split(".")
+    found: Any
+    if module:
+        found = getattr(sys.modules.get(module), first, None)
+    else:
+        found = getattr(cls, first, None) or _global(cls, first)
+    for name in rest:
+        found = getattr(found, name, None)
+    while True:
+        yield getattr(found, "__code__", None)
+        found = getattr(found, "__wrapped__", None)
+        if found is None:
+            return
+
+
+def _global(cls: type, name: str) -> Callable[..., Any] | None:
+    # A subclass made at run time, such as FSDP's, lives in another module.
+    for base in cls.__mro__:
+        found: Callable[..., Any] | None = getattr(sys.modules.get(base.__module__), name, None)
+        if found is not None:
+            return found
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _digest(codes: tuple[CodeType | None, ...]) -> str | None:
+    try:
+        texts = [inspect.getsource(code) for code in codes]  # type: ignore[arg-type]
+        trees = [ast.parse(f"if 1:\n{text}" if text[0].isspace() else text) for text in texts]
+    except (OSError, TypeError, SyntaxError):
+        return None
+    return hashlib.sha256(repr(_essence(trees)).encode()).hexdigest()[:16]
+
+
+def _essence(node: Any) -> Any:
+    """The syntax tree without layout, docstrings and annotations, alike on every Python."""
+    if isinstance(node, list):
+        return [_essence(item) for item in node if not _is_docstring(item)]
+    if not isinstance(node, ast.AST):
+        return node
+    fields = [
+        (name, _essence(value))
+        for name, value in ast.iter_fields(node)
+        if name not in _INERT_FIELDS and value is not None and value != []
+    ]
+    return type(node).__name__, fields
+
+
+def _is_docstring(node: Any) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)

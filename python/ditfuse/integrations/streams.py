@@ -1,0 +1,76 @@
+"""Pieces of a block: what happens to a stream of tokens between attention and the MLP."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ditfuse.integrations.formulas import LAYER_NORM, eps_of
+from ditfuse.ops.norm import fused_norm_scale_shift, fused_scale_residual_norm_scale_shift
+from ditfuse.ops.residual import residual_gate_add
+
+Maybe = Tensor | None
+
+_HALF_MAX = torch.finfo(torch.float16).max
+
+
+def norm(layer: Any, x: Tensor, scale: Maybe = None, shift: Maybe = None, **options: Any) -> Tensor:
+    """`layer(x) * (1 + scale) + shift`, for a layer that fits LAYER_NORM or RMS_NORM."""
+    weight, bias, kind, eps = _settings(layer)
+    return fused_norm_scale_shift(x, weight, bias, scale, shift, kind, eps, **options)
+
+
+def add_and_norm(
+    layer: Any,
+    residual: Tensor,
+    update: Tensor,
+    gate: Maybe = None,
+    scale: Maybe = None,
+    shift: Maybe = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """`norm` of `residual + gate * update`, and that sum."""
+    weight, bias, kind, eps = _settings(layer)
+    return fused_scale_residual_norm_scale_shift(
+        _promoted(residual, update), update, gate, weight, bias, scale, shift, kind, eps, **options
+    )
+
+
+def add(residual: Tensor, update: Tensor, gate: Tensor, **options: Any) -> Tensor:
+    return residual_gate_add(_promoted(residual, update), update, gate, **options)
+
+
+def finish(
+    layer: Any,
+    mlp: Callable[[Tensor], Tensor],
+    residual: Tensor,
+    attended: Tensor,
+    modulation: Sequence[Tensor],
+    index: Maybe = None,
+) -> Tensor:
+    """All that follows attention. `modulation` is its gate, then the MLP's shift, scale and gate."""
+    gate, shift, scale, mlp_gate = (as_rows(part) for part in modulation)
+    normed, residual = add_and_norm(layer, residual, attended, gate, scale, shift, index=index)
+    return add(residual, mlp(normed), mlp_gate, index=index)
+
+
+def as_rows(modulation: Tensor) -> Tensor:
+    """[B, D] as [B, 1, D]."""
+    return modulation.unsqueeze(1) if modulation.dim() == 2 else modulation
+
+
+def clip_half(x: Tensor) -> Tensor:
+    return x.clamp(-_HALF_MAX, _HALF_MAX) if x.dtype == torch.float16 else x
+
+
+def _settings(layer: Any) -> tuple[Maybe, Maybe, str, float]:
+    if LAYER_NORM.is_computed_by(layer):
+        return layer.weight, layer.bias, "layer", eps_of(layer)
+    return layer.weight, None, "rms", eps_of(layer)
+
+
+def _promoted(residual: Tensor, update: Tensor) -> Tensor:
+    if residual.dtype == update.dtype:
+        return residual
+    return residual.to(torch.promote_types(residual.dtype, update.dtype))

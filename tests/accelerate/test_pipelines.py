@@ -1,0 +1,64 @@
+"""A whole small pipeline, text encoder and decoder included, over several steps."""
+
+import diffusers
+import pytest
+import torch
+import transformers
+
+import ditfuse
+from support.call import launches
+from support.small_models import assert_matches, build, kernel_counts, randomize
+
+
+def pipeline():
+    transformer, _ = build("wan")
+    encoder = transformers.UMT5EncoderModel(
+        transformers.UMT5Config(
+            vocab_size=300, d_model=24, d_kv=8, d_ff=32, num_layers=2, num_heads=2
+        )
+    )
+    pipe = diffusers.WanPipeline(
+        tokenizer=transformers.ByT5Tokenizer(extra_ids=0),
+        text_encoder=randomize(encoder).eval(),
+        transformer=transformer,
+        vae=diffusers.AutoencoderKLWan(base_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1).eval(),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+    )
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def generate(pipe):
+    return pipe(
+        prompt=["a fox", "two herons"],
+        height=32,
+        width=48,
+        num_frames=5,
+        num_inference_steps=4,
+        max_sequence_length=12,
+        generator=torch.Generator().manual_seed(0),
+        output_type="pt",
+    ).frames
+
+
+@pytest.mark.parametrize(
+    "placement", ["to", "enable_model_cpu_offload", "enable_sequential_cpu_offload"]
+)
+@pytest.mark.parametrize("accelerated_first", [False, True])
+def test_a_pipeline_makes_the_same_video(device, placement, accelerated_first):
+    expected, pipe = generate(pipeline().to(device)), pipeline()
+    if accelerated_first:
+        ditfuse.accelerate(pipe)
+    getattr(pipe, placement)(device=device)
+    assert ditfuse.accelerate(pipe) is pipe
+    for _ in range(2):  # model offload takes its hooks off and on after every call
+        with launches() as ran:
+            assert_matches(generate(pipe), expected)
+        assert kernel_counts(ran)["timestep_embedding"] == 8 and kernel_counts(ran)["rmsnorm"] >= 10
+    assert {entry.path.partition(".")[0] for entry in ditfuse.explain(pipe).fused} == {
+        "text_encoder",
+        "transformer",
+    }
+    with launches() as ran:
+        assert_matches(generate(ditfuse.restore(pipe)), expected)
+    assert not ran
