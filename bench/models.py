@@ -17,7 +17,6 @@ from typing import Any
 import diffusers
 import torch
 import transformers
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 import ditfuse
@@ -95,7 +94,7 @@ def profile_rest(step: Step, device: torch.device) -> dict[str, Any]:
     """Kernel time outside matrix products and attention. Kernels that overlap count once."""
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         run(step, device)
-    kernels = [event for event in trace.events() if event.device_type == DeviceType.CUDA]
+    kernels = [event for event in trace.events() if event.device_type.name == "CUDA"]
     rest: Counter[str] = Counter()
     products, busy_until = 0.0, 0.0
     for kernel in sorted(kernels, key=lambda event: event.time_range.end):

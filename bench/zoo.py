@@ -53,8 +53,13 @@ def cast(model: Any, dtype: torch.dtype) -> Any:
 
 
 def cast_inputs(inputs: Inputs, dtype: torch.dtype) -> Inputs:
-    activations = ("hidden_states", "encoder_hidden_states", "pooled_projections")
-    return {name: x.to(dtype) if name.startswith(activations) else x for name, x in inputs.items()}
+    activations = (
+        "hidden_states",
+        "encoder_hidden_states",
+        "encoder_hidden_states_image",
+        "pooled_projections",
+    )
+    return {name: x.to(dtype) if name in activations else x for name, x in inputs.items()}
 
 
 def _fractions(batch: int) -> Tensor:
@@ -107,7 +112,9 @@ def _flux_inputs(spec: Model, config: Any, batch: int) -> Inputs:
     }
     if "pooled_projection_dim" in config:
         inputs["pooled_projections"] = torch.randn(batch, config.pooled_projection_dim)
-    return inputs
+        return inputs
+    # FLUX.2 gives each sample its own positions.
+    return inputs | {ids: inputs[ids].expand(batch, -1, -1) for ids in ("img_ids", "txt_ids")}
 
 
 def _qwen_inputs(spec: Model, config: Any, batch: int) -> Inputs:

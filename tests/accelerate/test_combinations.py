@@ -221,7 +221,7 @@ def test_controlnet_residuals(device, name, order):
 CACHES = {
     "first block": lambda: diffusers.FirstBlockCacheConfig(threshold=1e9),
     "taylor": lambda: diffusers.TaylorSeerCacheConfig(
-        cache_interval=4, disable_cache_before_step=1, taylor_factors_dtype=torch.float32
+        cache_interval=9, disable_cache_before_step=1, taylor_factors_dtype=torch.float32
     ),
     "pyramid": lambda: diffusers.PyramidAttentionBroadcastConfig(
         spatial_attention_block_skip_range=3, current_timestep_callback=lambda: 500
@@ -242,7 +242,7 @@ def test_caching_hooks_still_skip(device, name, order, cache):
     stock, fused, inputs = pair(
         name, device, order, lambda model: model.enable_cache(CACHES[cache]())
     )
-    steps = [inputs | {"hidden_states": inputs["hidden_states"] * k} for k in (1, 0.8, 0.6)]
+    steps = [inputs | {"hidden_states": inputs["hidden_states"] * k} for k in (1, 0.8, 0.6, 0.4)]
     with stock.cache_context("steps"), fused.cache_context("steps"):
         for step in steps:
             cached = infer(stock, step)
@@ -254,9 +254,9 @@ def test_caching_hooks_still_skip(device, name, order, cache):
 
 
 def test_layer_skipping(device, order):
-    config = hooks.LayerSkipConfig([0], fqn="transformer_blocks", skip_ff=False)
-    _, result = check("flux", device, order, lambda model: hooks.apply_layer_skip(model, config))
-    assert relative_error(result, infer(*build("flux", device))) > 0.01
+    config = hooks.LayerSkipConfig([0], fqn="blocks")
+    _, result = check("wan", device, order, lambda model: hooks.apply_layer_skip(model, config))
+    assert relative_error(result, infer(*build("wan", device))) > 0.01
 
 
 @each_diffusion_family

@@ -6,6 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import ditfuse
 from support.small_models import (
+    TOWERS,
     assert_matches,
     blocks_of,
     build,
@@ -20,11 +21,13 @@ from support.small_models import (
 @each_model
 def test_blocks_compile_whole_and_once_for_each_kind(device, name, compiler):
     model, inputs = build(name, device)
+    if name in TOWERS:  # transformers' SDPA wrapper cannot trace packed images, with us or without
+        model.config._attn_implementation = "eager"
     expected, counter = infer(model, inputs), CompileCounterWithBackend("aot_eager")
     for block in blocks_of(ditfuse.accelerate(model)):
         block.compile(fullgraph=True, backend=counter, dynamic=False)
     assert_matches(infer_fused(model, inputs), expected)
-    # The first of a kind may get other strides than the rest, and windows are another shape.
+    # The first single block gets other strides than the rest, and windows are another shape.
     graphs = counter.frame_count
     assert graphs <= len({type(block) for block in blocks_of(model)}) + 1
     infer(model, inputs)

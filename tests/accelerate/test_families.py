@@ -81,9 +81,8 @@ def test_gradients_match_stock(device, name, checkpointed):
         )()
     leaves = [inputs["hidden_states"].requires_grad_(), *model.parameters()]
     entries = []
-    next(
-        m for m in blocks_of(model)[0].modules() if type(m) is torch.nn.Linear
-    ).register_forward_pre_hook(lambda *_: entries.append(1))
+    last_linear = [m for m in blocks_of(model)[0].modules() if type(m) is torch.nn.Linear][-1]
+    last_linear.register_forward_pre_hook(lambda *_: entries.append(1))
 
     def gradients():
         entries.clear()
@@ -121,7 +120,8 @@ def test_inputs_and_every_layer_s_results_are_left_unwritten(device, name):
 def test_every_family_fusion_is_tested():
     used = set()
     for name in SMALL:
-        used |= {vars(m).get(MARK) for m in ditfuse.accelerate(build(name)[0]).modules()}
+        modules = ditfuse.accelerate(build(name)[0]).modules()
+        used |= {getattr(module, MARK).name for module in modules if hasattr(module, MARK)}
     # test_layers.py has these two.
     assert set(FUSIONS) - used == {"layers.t5_rms_norm", "layers.gemma_rms_norm"}
 

@@ -1,14 +1,13 @@
 """Accelerating, restoring, explaining, copying and saving; and code that is not what we know."""
 
 import copy
-import importlib.util
 import inspect
 import io
+import pickle
 import subprocess
 import sys
 import textwrap
 from functools import wraps
-from pathlib import Path
 
 import pytest
 import torch
@@ -69,9 +68,13 @@ def test_a_copy_is_accelerated_and_has_its_own_weights(device, name, duplicate):
     assert torch.equal(infer(ditfuse.restore(twin), inputs), expected)
 
 
-def test_the_names_that_pickles_hold_still_exist():
-    released = (Path(__file__).parent / "released_fusions.txt").read_text().split()
-    assert sorted(FUSIONS) == released
+def test_a_pickle_opens_stock_where_its_fusion_is_gone(monkeypatch):
+    norm, x = ditfuse.accelerate(nn.RMSNorm(8, 1e-6)), torch.randn(2, 8)
+    assert b"ditfuse.integrations.fusion\nreopen" in pickle.dumps(norm, protocol=2)
+    monkeypatch.delitem(FUSIONS, "layers.torch_rms_norm")
+    with launches() as ran:
+        assert torch.equal(pickled(norm)(x), nn.functional.rms_norm(x, [8], eps=1e-6))
+    assert not ran
 
 
 @each_family
@@ -117,9 +120,15 @@ def test_explain_gives_counts_and_reasons():
     ditfuse.accelerate(model).transformer_blocks[1].norm2.register_forward_hook(print)
     fused, stock = str(ditfuse.explain(model)).split("Stock:")
     assert "2  FluxSingleTransformerBlock (single_transformer_blocks.0, ...)" in fused
-    assert (
-        stock.split() == ["1", "FluxTransformerBlock", "(transformer_blocks.1)", "its", "norm2", "has", "hooks"]
-    )
+    assert stock.split() == [
+        "1",
+        "FluxTransformerBlock",
+        "(transformer_blocks.1)",
+        "its",
+        "norm2",
+        "has",
+        "hooks",
+    ]
 
 
 def edited(function, old, new, folder):
@@ -127,15 +136,10 @@ def edited(function, old, new, folder):
     source = textwrap.dedent(inspect.getsource(function))
     assert old in source
     path = folder / "release.py"
-    path.write_text(
-        f"from {function.__module__} import *\nfrom {function.__module__} import _get_qkv_projections\n{source.replace(old, new)}"
-        if "flux" in function.__module__
-        else f"import torch\n{source.replace(old, new)}"
-    )
-    spec = importlib.util.spec_from_file_location("release", path)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return getattr(module, function.__name__)
+    path.write_text(source.replace(old, new))
+    defined = {}
+    exec(compile(path.read_text(), str(path), "exec"), function.__globals__, defined)
+    return defined[function.__name__]
 
 
 CHANGES = {

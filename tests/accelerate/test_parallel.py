@@ -13,6 +13,9 @@ from support.small_models import assert_matches, build, infer, infer_fused
 def rank_main(rank, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    # diffusers asks for an accelerator to give each rank; here both share the CPU.
+    torch._C._get_accelerator = lambda: torch.device("cpu")
+    torch.accelerator.device_count = lambda: 1
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     for name in ("wan", "wan_per_token", "flux", "flux2", "qwen_image", "qwen_edit"):
         for accelerated_first in (False, True):

@@ -46,6 +46,8 @@ def generate(pipe):
 )
 @pytest.mark.parametrize("accelerated_first", [False, True])
 def test_a_pipeline_makes_the_same_video(device, placement, accelerated_first):
+    if "sequential" in placement and device == "cpu":
+        pytest.skip("diffusers cannot offload a pipeline from the CPU to the CPU")
     expected, pipe = generate(pipeline().to(device)), pipeline()
     if accelerated_first:
         ditfuse.accelerate(pipe)

@@ -85,8 +85,9 @@ def build(name, device="cpu", dtype=torch.float32, batch=2):
 
 
 def output(model, inputs):
-    result = model(**inputs)
-    return result.sample if hasattr(result, "sample") else result.pooler_output
+    if "grid_thw" in inputs:
+        return model(**inputs).pooler_output
+    return model(**inputs, return_dict=False)[0]
 
 
 def infer(model, inputs):

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ditfuse.integrations import families, slots  # noqa: F401  (families registers the fusions)
-from ditfuse.integrations.fusion import FUSIONS, Fusion, unknown_processor
+from ditfuse.integrations.fusion import FUSIONS, Fusion, Mark, unknown_processor
 from ditfuse.integrations.report import Entry, Report
 from ditfuse.integrations.sources import recognises
 
@@ -23,11 +23,12 @@ def accelerate(model_or_pipeline: Target) -> Target:
     for _, module, parent in _walk("accelerate", model_or_pipeline):
         fusion = None if slots.is_installed(module) else _choose(module, parent)
         if fusion and recognises(fusion.source.name, type(module)) and slots.can_install(module):
-            slots.install(module, fusion.name, fusion.forward)
+            slots.install(module, fusion.forward, Mark(module, fusion.name))
     report = explain(model_or_pipeline)
     if not report.fused:
+        kind = type(model_or_pipeline).__name__
         warnings.warn(
-            f"ditfuse.accelerate fused nothing in this {type(model_or_pipeline).__name__}.\n{report}",
+            f"ditfuse.accelerate fused nothing in this {kind}.\n{report}",
             RuntimeWarning,
             stacklevel=2,
         )
@@ -48,7 +49,8 @@ def explain(model_or_pipeline: Any) -> Report:
     for path, module, parent in _walk("explain", model_or_pipeline):
         kind = type(module).__name__
         blocks.update(getattr(module, "_repeated_blocks", None) or ())
-        fusion = FUSIONS.get(vars(module).get(slots.MARK, "")) or _choose(module, parent)
+        mark = vars(module).get(slots.MARK)
+        fusion = FUSIONS[mark.name] if mark else _choose(module, parent)
         if fusion:
             entries.append(Entry(path, kind, _reason(module, fusion)))
         elif hasattr(module, "processor") and hasattr(module, "set_processor"):

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -44,6 +45,29 @@ class Fusion:
 FUSIONS: dict[str, Fusion] = {}
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Mark:
+    """Names an accelerated module's fusion, and carries it through pickling."""
+
+    module: nn.Module
+    name: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reopen, (self.module, self.name)
+
+
+def reopen(module: nn.Module, name: str) -> Mark | None:
+    """Pickles refer to this function, and call it while the module is still empty.
+
+    A bound method is pickled as `getattr(module, "forward")`, which is evaluated next. A fusion
+    that this release lacks leaves the module stock.
+    """
+    if name not in FUSIONS:
+        return None
+    vars(module)["forward"] = MethodType(FUSIONS[name].forward, module)
+    return Mark(module, name)
+
+
 def fuses(
     source: Source,
     *,
@@ -56,14 +80,11 @@ def fuses(
     `processor` is the attention processor whose work the function also does. `bypasses` names the
     children that it reads but does not call. `applies` picks modules, given each and its parent.
     The function may return NotImplemented, before it has called any child, to decline a call.
-
-    Pickled models refer to the function by its module and name, so those may never change.
     """
 
     def register(function: Forward) -> Forward:
         name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
 
-        @functools.wraps(function)
         def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if hasattr(module, MARK) and FUSIONS[name].obstacle(module) is None:
                 result = function(module, *args, **kwargs)
@@ -73,6 +94,8 @@ def fuses(
 
         # torch.compile allows few graphs for each code object, so fusions must not share one.
         forward.__code__ = forward.__code__.replace(co_name=function.__name__)
+        functools.update_wrapper(forward, function)
+        forward.__name__ = "forward"
         setattr(forward, MARK, name)
         FUSIONS[name] = Fusion(name, source, processor, bypasses or {}, applies, forward)
         return forward

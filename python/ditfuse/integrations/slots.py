@@ -6,25 +6,25 @@ diffusers' look-ups by class, so we replace the callable that they keep.
 """
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from types import MethodType
 from typing import Any
 
 from torch import nn
 
 MARK = "_ditfuse_fusion"
-"""The attribute that names an accelerated module's fusion."""
+"""The attribute by which accelerated modules, and our forwards, are known."""
 
 
-def install(module: nn.Module, name: str, forward: Callable[..., Any]) -> None:
-    # Unlike a bound method, a partial survives pickling; both follow the module through deepcopy.
-    fused = partial(forward, module)
-    if "forward" not in vars(module):
-        vars(module)["forward"] = fused
+def install(module: nn.Module, forward: Callable[..., Any], mark: object) -> None:
+    # A bound method is the one kind of forward with which equal blocks share a compiled graph.
+    fused = MethodType(forward, module)
+    attributes = vars(module)
+    # The mark goes first, because unpickling it is what makes `forward` ours again.
+    attributes[MARK] = mark
+    attributes["forward"] = attributes.pop("forward", fused)
     for holder, key in _slots(module):
         if _is_stock(module, holder[key]):
             holder[key] = fused
-    vars(module)[MARK] = name
 
 
 def uninstall(module: nn.Module) -> None:
@@ -44,7 +44,7 @@ def can_install(module: nn.Module) -> bool:
 
 
 def is_installed(module: nn.Module) -> bool:
-    return MARK in vars(module)
+    return vars(module).get(MARK) is not None
 
 
 def is_wrapped(module: nn.Module) -> bool:
@@ -55,7 +55,7 @@ def is_wrapped(module: nn.Module) -> bool:
     return not (_is_ours(forward) or _is_stock(module, forward))
 
 
-def _slots(module: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
+def _slots(module: nn.Module) -> Iterator[tuple[Any, str]]:
     references = getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ())
     for holder in (vars(module), *map(vars, references)):
         for key in ("forward", "_old_forward", "original_forward"):
@@ -72,4 +72,4 @@ def _is_stock(module: nn.Module, forward: Any) -> bool:
 
 
 def _is_ours(forward: Any) -> bool:
-    return isinstance(forward, partial) and hasattr(forward.func, MARK)
+    return isinstance(forward, MethodType) and hasattr(forward.__func__, MARK)

@@ -6,6 +6,7 @@ import hashlib
 import inspect
 import json
 import sys
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -55,7 +56,7 @@ class TorchSource(Source):
         return cls is self._class
 
     def matches(self, cls: Any) -> bool:
-        home = getattr(cls.forward, "__globals__", {}).get("__name__", "")
+        home: str = getattr(cls.forward, "__globals__", {}).get("__name__", "")
         return home.startswith("torch.nn.")  # or someone has patched it
 
 
@@ -105,7 +106,8 @@ def _global(cls: type, name: str) -> Callable[..., Any] | None:
 def _digest(codes: tuple[CodeType | None, ...]) -> str | None:
     try:
         texts = [inspect.getsource(code) for code in codes]  # type: ignore[arg-type]
-        trees = [ast.parse(f"if 1:\n{text}" if text[0].isspace() else text) for text in texts]
+        # Indenting every line once more makes methods and functions parse alike.
+        trees = [ast.parse("if 1:\n" + textwrap.indent(text, " ")) for text in texts]
     except (OSError, TypeError, SyntaxError):
         return None
     return hashlib.sha256(repr(_essence(trees)).encode()).hexdigest()[:16]

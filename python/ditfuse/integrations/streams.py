@@ -49,7 +49,7 @@ def finish(
     modulation: Sequence[Tensor],
     index: Maybe = None,
 ) -> Tensor:
-    """All that follows attention. `modulation` is its gate, then the MLP's shift, scale and gate."""
+    """What follows attention. `modulation` is its gate, then the MLP's shift, scale and gate."""
     gate, shift, scale, mlp_gate = (as_rows(part) for part in modulation)
     normed, residual = add_and_norm(layer, residual, attended, gate, scale, shift, index=index)
     return add(residual, mlp(normed), mlp_gate, index=index)

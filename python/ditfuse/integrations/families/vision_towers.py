@@ -79,7 +79,8 @@ def attention(
 ) -> Any:
     library = sys.modules[type(attn).forward.__module__]
     q, k, v = attn.qkv(hidden_states).unflatten(-1, (3, attn.num_heads, -1)).unbind(1)
-    q, k = qk_norm_rope(q, k, None, None, *position_embeddings, norm_type=None, interleaved=False)
+    cos, sin = position_embeddings
+    rotated: Any = qk_norm_rope(q, k, None, None, cos, sin, norm_type=None, interleaved=False)
     backend = library.ALL_ATTENTION_FUNCTIONS.get_interface(
         attn.config._attn_implementation, library.eager_attention_forward
     )
@@ -94,7 +95,7 @@ def attention(
         runs = _runs_of_equal_length(cu_seqlens, q.shape[0])
     sizes = [count * length for count, length in runs]
     pieces = []
-    for (count, length), *qkv in zip(runs, *(x.split(sizes) for x in (q, k, v)), strict=True):
+    for (count, length), *qkv in zip(runs, *(x.split(sizes) for x in (*rotated, v)), strict=True):
         batches = [x.view(count, length, *x.shape[1:]).transpose(1, 2) for x in qkv]
         pieces.append(backend(attn, *batches, **options)[0].flatten(2).flatten(0, 1))
     return attn.proj(pieces[0] if len(pieces) == 1 else torch.cat(pieces))
