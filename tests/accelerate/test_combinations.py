@@ -224,7 +224,7 @@ CACHES = {
         cache_interval=9, disable_cache_before_step=1, taylor_factors_dtype=torch.float32
     ),
     "pyramid": lambda: diffusers.PyramidAttentionBroadcastConfig(
-        spatial_attention_block_skip_range=3, current_timestep_callback=lambda: 500
+        spatial_attention_block_skip_range=9, current_timestep_callback=lambda: 500
     ),
 }
 

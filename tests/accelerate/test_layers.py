@@ -103,7 +103,7 @@ def test_the_gelu_epilogue_is_the_tanh_gelu(cuda, dtype, width):
         stock = layer.to(dtype)(x.to(dtype))
         with launches() as ran:
             fused = ditfuse.accelerate(layer)(x.to(dtype))
-    assert not ran
+    assert bool(ran) == (width != 64)
     assert relative_error(fused, exact) <= 1.15 * relative_error(stock, exact)
 
 

@@ -52,6 +52,9 @@ def has_gelu_epilogue(linear: Any, x: Tensor) -> bool:
         and x.dtype in (torch.bfloat16, torch.float16)
         and _is_ours_to_compute(linear, x)
         and linear.bias is not None
+        # For other widths cuBLASLt rounds the product before it adds the bias.
+        and linear.in_features % 8 == 0
+        and linear.out_features % 8 == 0
     )
 
 
