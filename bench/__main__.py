@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch._functorch.config
 import torch.nn.functional as F
 
 import ditfuse
-from bench import norm_cases, other_cases, rope_cases, timing
-from bench.case import Case, Peer, random, tensors
+from bench import backward_cases, norm_cases, other_cases, rope_cases, timing
+from bench.case import Case, Inputs, Peer, Training, random, tensors
 from bench.table import print_columns
 
 PEERS = ("eager", "compile", "sglang", "liger", "linear")
@@ -23,7 +24,7 @@ TOLERANCE = {"ditfuse": 1e-3, "peers": 2e-2}
 
 
 def all_cases() -> Iterator[Case]:
-    for family in (norm_cases, rope_cases, other_cases):
+    for family in (norm_cases, rope_cases, other_cases, backward_cases):
         yield from family.cases()
 
 
@@ -47,6 +48,15 @@ def relative_error(got: Any, expected: Any) -> float:
     return float(torch.stack(errors).max())
 
 
+def exact_gradients(case: Case, training: Training, inputs: Inputs) -> list[torch.Tensor]:
+    """From float32 inputs, because the reference may round as eager does on the way."""
+    wide = [
+        x.detach().float() if torch.is_tensor(x) and x.is_floating_point() else x for x in inputs
+    ]
+    gradients = training.prepare(lambda *xs: partial(case.fused, ditfuse.reference, *xs), *wide)()
+    return [g.to(x.dtype) for g, x in zip(gradients, training.leaves(inputs), strict=True)]
+
+
 def measure(case: Case, options: argparse.Namespace) -> dict[str, Any]:
     device = torch.device(options.device)
     rows = min(case.rows, options.max_rows or case.rows)
@@ -54,13 +64,16 @@ def measure(case: Case, options: argparse.Namespace) -> dict[str, Any]:
         first = case.inputs(rows)
         expected = case.fused(ditfuse.reference, *first)
         moved = sum(t.nbytes for t in tensors(first) + tensors(expected))
+        if case.training:
+            moved = case.training.moved_bytes(first, expected)
+            expected = exact_gradients(case, case.training, first)
         sets = [first] + [case.inputs(rows) for _ in range(timing.set_count(moved) - 1)]
         tiny = case.inputs(case.tiny_rows)
     floor = timing.floor_microseconds(moved, case.writes_only, device)
     results: dict[str, Any] = {}
-    for name, prepare in contenders(case, options.peers, device).items():
+    for name, peer in contenders(case, options.peers, device).items():
         try:
-            calls = [prepare(*inputs) for inputs in sets]
+            calls = [case.prepare(peer, inputs) for inputs in sets]
             error = relative_error(calls[0](), expected)
         except Exception as failure:
             if name == "ditfuse":
@@ -75,10 +88,11 @@ def measure(case: Case, options: argparse.Namespace) -> dict[str, Any]:
             "device_us": time,
             "floor_ratio": time / floor,
             "peak_mb": timing.peak_megabytes(calls[0], device),
-            # A compiled function would be compiled again for the tiny shape.
+            # A compiled function would be compiled again for the tiny shape, and a backward's
+            # host time is mostly autograd's.
             "host_us": None
-            if name == "compile"
-            else timing.host_microseconds(prepare(*tiny), device),
+            if name == "compile" or case.training
+            else timing.host_microseconds(case.prepare(peer, tiny), device),
         }
     name = case.name.replace(f" {case.rows}x", f" {rows}x")
     return {"case": name, "moved_mb": moved / 1e6, "floor_us": floor, "results": results}
@@ -135,6 +149,10 @@ def main() -> int:
         print(*(case.name for case in options.cases), sep="\n")
         return 0
     device = torch.device(options.device)
+    if device.type == "cuda":
+        torch.cuda.set_stream(torch.cuda.Stream())
+    # A compiled backward that is timed again and again must keep its saved tensors.
+    torch._functorch.config.donated_buffer = False
     with device:
         x, weight = random(2, 4096), random(4096)
     report: dict[str, Any] = {

@@ -22,7 +22,7 @@ from torch.profiler import ProfilerActivity, profile
 import ditfuse
 from bench import timing
 from bench.table import print_columns
-from bench.zoo import MODELS, Model, cast_inputs
+from bench.zoo import MODELS, Inputs, Model, cast_inputs
 
 MODES = ("eager", "ditfuse", "compiled")
 TIMED_SECONDS = 1.5
@@ -45,15 +45,39 @@ def compile_blocks(model: Any) -> None:
             block.compile(dynamic=False)
 
 
+def infer(model: Any, inputs: Inputs) -> torch.Tensor:
+    with torch.no_grad():
+        return model(**inputs)[0]  # type: ignore[no-any-return]
+
+
+def train(model: Any, inputs: Inputs) -> torch.Tensor:
+    """Forward and backward, without an optimiser. The result is the largest gradient."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    loss = model(**inputs)[0].float().square().mean()
+    gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
+    return max(gradients, key=torch.Tensor.numel)
+
+
+def add_lora(model: Any) -> None:
+    import peft
+
+    targets = ["to_q", "to_k", "to_v", "to_out.0", "qkv", "to_qkv_mlp_proj"]
+    config = peft.LoraConfig(r=16, target_modules=targets, init_lora_weights=False)
+    peft.inject_adapter_in_model(config, model)
+
+
 def each_mode(
-    spec: Model, modes: list[str], device: torch.device
+    spec: Model, task: str, modes: list[str], device: torch.device
 ) -> Iterator[tuple[str, Step, float]]:
     """The mode, its step, and the seconds that switching to it took. All share one model."""
     gc.collect()
     torch.manual_seed(0)
     with device:
         model = spec.build(torch.bfloat16)
-        step = partial(model, **cast_inputs(spec.inputs(model), torch.bfloat16))
+        if task == "lora":
+            add_lora(model)
+        inputs = cast_inputs(spec.inputs(model), torch.bfloat16)
+    step = partial(infer if task == "infer" else train, model, inputs)
     for mode in modes:
         ditfuse.restore(model)
         start = time.perf_counter()
@@ -66,15 +90,15 @@ def each_mode(
 
 def run(step: Step, device: torch.device) -> tuple[float, torch.Tensor]:
     start = time.perf_counter()
-    result = step()[0]
+    result = step()
     if device.type == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter() - start, result
 
 
-def time_steps(spec: Model, modes: list[str], device: torch.device) -> dict[str, Any]:
+def time_steps(spec: Model, task: str, modes: list[str], device: torch.device) -> dict[str, Any]:
     results, expected = {}, None
-    for mode, step, switching in each_mode(spec, modes, device):
+    for mode, step, switching in each_mode(spec, task, modes, device):
         first, result = run(step, device)
         expected = result.float() if expected is None else expected
         samples: list[float] = []
@@ -106,6 +130,13 @@ def profile_rest(step: Step, device: torch.device) -> dict[str, Any]:
             rest[kernel.name[:120]] += milliseconds
     largest = {name: round(time, 2) for name, time in rest.most_common(8)}
     return {"rest_ms": rest.total(), "products_ms": products, "largest_rest_ms": largest}
+
+
+def with_profiles(
+    results: dict[str, Any], spec: Model, task: str, device: torch.device
+) -> dict[str, Any]:
+    steps = each_mode(spec, task, list(results), device)
+    return {mode: results[mode] | profile_rest(step, device) for mode, step, _ in steps}
 
 
 def print_table(report: dict[str, Any]) -> None:
@@ -140,13 +171,18 @@ def shallow(spec: Model, depth: int) -> Model:
     )
 
 
-@torch.no_grad()
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.models", description=__doc__)
     parser.add_argument(
         "filter", nargs="?", default="", help=f"a regular expression for {', '.join(MODELS)}"
     )
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
+    parser.add_argument(
+        "--task",
+        choices=("infer", "lora", "train"),
+        default="infer",
+        help="lora and train time forward and backward, of a LoRA and of all weights",
+    )
     parser.add_argument("--depth", type=int, help="blocks of each kind; by default all")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--json", type=Path, help="writes every figure to this file")
@@ -162,27 +198,25 @@ def main() -> int:
     report: dict[str, Any] = {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
         "versions": ", ".join(f"{library.__name__} {library.__version__}" for library in libraries),
+        "task": options.task,
         "models": {},
     }
     # Launches stay slower once the profiler has run, so every model is timed first.
     work = [("timing", spec) for spec in specs]
     work += [("profiling", spec) for spec in specs if device.type == "cuda"]
-    for number, (task, spec) in enumerate(work, 1):
-        print(f"[{number}/{len(work)}] {task} {spec.label}", file=sys.stderr, flush=True)
-        if task == "timing":
-            report["models"][spec.label] = time_steps(spec, modes, device)
+    for number, (stage, spec) in enumerate(work, 1):
+        print(f"[{number}/{len(work)}] {stage} {spec.label}", file=sys.stderr, flush=True)
+        if stage == "timing":
+            report["models"][spec.label] = time_steps(spec, options.task, modes, device)
         else:
-            add_profiles(report["models"][spec.label], spec, device)
+            report["models"][spec.label] = with_profiles(
+                report["models"][spec.label], spec, options.task, device
+            )
         if options.json:
             options.json.write_text(json.dumps(report, indent=1, ensure_ascii=False) + "\n")
     print_table(report)
     figures = [mode for model in report["models"].values() for mode in model.values()]
     return int(not all(mode["difference"] <= TOLERANCE for mode in figures))
-
-
-def add_profiles(results: dict[str, Any], spec: Model, device: torch.device) -> None:
-    for mode, step, _ in each_mode(spec, list(results), device):
-        results[mode] |= profile_rest(step, device)
 
 
 if __name__ == "__main__":

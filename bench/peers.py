@@ -24,7 +24,14 @@ def sglang_rmsnorm(x: Tensor, weight: Tensor) -> Call:
 def liger_rmsnorm(x: Tensor, weight: Tensor) -> Call:
     from liger_kernel.ops.rms_norm import LigerRMSNormFunction
 
-    return lambda: LigerRMSNormFunction.apply(x, weight, EPS)
+    return lambda: LigerRMSNormFunction.apply(x, weight, EPS, 0.0, "llama", False)  # not in place
+
+
+def liger_modulate(x: Tensor, scale: Tensor, shift: Tensor) -> Call:
+    """Modulation that the whole batch shares is a LayerNorm's weight and bias."""
+    from liger_kernel.ops.layer_norm import LigerLayerNormFunction
+
+    return lambda: LigerLayerNormFunction.apply(x, 1 + scale.flatten(), shift.flatten(), EPS)
 
 
 def sglang_modulate(x: Tensor, scale: Tensor, shift: Tensor) -> Call:

@@ -21,13 +21,17 @@ def set_count(moved_bytes: int) -> int:
 
 
 def device_microseconds(calls: Sequence[Call], device: torch.device) -> float:
-    """The median time of a call, over replays of a CUDA graph that makes them all in turn."""
+    """The median time of a call, over replays of a CUDA graph that makes them all in turn.
+
+    The current stream must not be the default one, which cannot be captured.
+    """
     if device.type != "cuda":
         return _median_microseconds(lambda: [call() for call in calls], 5) / len(calls)
     calls[0]()
     rounds = -(-8 // len(calls))
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    # A backward runs on the stream that its forward ran on.
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         for _ in range(rounds):
             # Keeping the results makes every call of a round write to other memory.
             results = [call() for call in calls]

@@ -19,6 +19,13 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def make(device):
+    from support.call import Maker  # after its asserts are set to be rewritten
+
+    return Maker(device)
+
+
 @pytest.fixture(params=["cuda"])
 def cuda(request):
     if not torch.cuda.is_available():

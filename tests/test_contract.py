@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 
 from support.call import DTYPES, Maker, assert_same_bits, launches, overload, public_ops
-from support.cases import CASES, SAMPLES, TOKENS, B, differentiable, each_case, with_out
-from support.oracle import exact, verify
+from support.cases import CASES, SAMPLES, TOKENS, B, each_case, with_out
+from support.gradients import RESULTS
+from support.oracle import verify
 from support.strategies import VALID
 
 each_door = pytest.mark.parametrize("door", ["function", "operator"])
@@ -20,7 +20,8 @@ def build(name, device, dtype=torch.bfloat16):
 
 
 def test_every_registered_op_has_cases_and_a_strategy():
-    ops = {op.removesuffix("_out") for op in public_ops()}
+    ops = {op.removesuffix("_out").removesuffix("_backward") for op in public_ops()}
+    assert {f"{op}_backward" for op in RESULTS} == {op for op in public_ops() if "backward" in op}
     assert ops == {call.op for call in SAMPLES.values()}
     assert ops == set(VALID)
 
@@ -168,69 +169,6 @@ def test_out_refuses_gradients(device, name, door):
     assert not any(t.any() for t in out)
     with torch.no_grad():
         assert_same_bits(getattr(trainable, door)(out), call.function())
-
-
-def float64_gradients(call, names, cotangents):
-    wide = call.map_floats(lambda t: t.detach().double().requires_grad_())
-    values = [result.value for result in exact(wide)]
-    return torch.autograd.grad(values, [wide.tensors[n] for n in names], cotangents)
-
-
-def assert_gradient_close(got, expected):
-    tolerance = 8 * torch.finfo(got.dtype).eps if got.dtype != torch.float32 else 1e-4
-    assert (got.double() - expected).abs().max() <= tolerance * expected.abs().max()
-
-
-@differentiable
-@each_door
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_each_operand_alone_gets_its_gradient(device, name, door, dtype):
-    call = build(name, device, dtype)
-    cotangents = [torch.randn_like(result) for result in call.function()]
-    untouched = [c.clone() for c in cotangents]
-    names = [n for n, t in call.tensors.items() if t.is_floating_point()]
-    expected = float64_gradients(call, names, [c.double() for c in cotangents])
-    for operand, want in zip(names, expected, strict=True):
-        leaf = call.tensors[operand].detach().requires_grad_()
-        trained = call.replace(**{operand: leaf})
-        torch.autograd.backward(verify(trained, getattr(trained, door)), cotangents)
-        assert leaf.grad.dtype == leaf.dtype
-        assert_gradient_close(leaf.grad, want)
-    assert_same_bits(cotangents, untouched)
-
-
-@differentiable
-def test_second_derivatives(device, name):
-    def curvature(call, run):
-        lead = call.lead
-        results = run(call)
-        loss = sum((result.float() ** 3).sum() for result in results)
-        (slope,) = torch.autograd.grad(loss, lead, create_graph=True)
-        return torch.autograd.grad(slope.square().sum(), lead)[0]
-
-    call = build(name, device, torch.float32)
-    got = curvature(call.map_floats(lambda t: t.detach().requires_grad_()), type(call).function)
-    wide = call.map_floats(lambda t: t.double().requires_grad_())
-    assert_gradient_close(got, curvature(wide, lambda c: [r.value for r in exact(c)]))
-
-
-@differentiable
-@each_door
-def test_forward_mode_and_torch_func(device, name, door):
-    call = build(name, device, torch.float32)
-    lead_name, lead = next(iter(call.tensors.items()))
-    tangent = torch.randn_like(lead)
-    cotangents = [torch.randn_like(result) for result in call.function()]
-    (gradient,) = float64_gradients(call, [lead_name], [c.double() for c in cotangents])
-
-    def loss(value):
-        results = getattr(call.replace(**{lead_name: value}), door)()
-        return sum((r * c).sum() for r, c in zip(results, cotangents, strict=True))
-
-    with forward_ad.dual_level():
-        slope = forward_ad.unpack_dual(loss(forward_ad.make_dual(lead.clone(), tangent))).tangent
-    assert abs(slope - (gradient * tangent).sum()) <= 1e-5 * (gradient * tangent).abs().sum()
-    assert_gradient_close(torch.func.grad(loss)(lead), gradient)
 
 
 @each_case

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import ditfuse
 from support.call import assert_same_bits, launches
+from support.gradients import RESULTS, autograd, backward, native_operands, verify_gradients
 from support.oracle import assert_exact, exact, verify
 from support.strategies import VALID, Drawer
 
@@ -141,3 +142,22 @@ def test_invalid_out_is_refused_with_nothing_written(device, op, data):
     for result in out:
         if not result.is_meta:
             assert_same_bits(result, torch.full_like(result, 7))
+
+
+@pytest.mark.parametrize("op", RESULTS)
+@given(data=st.data())
+def test_gradients_match_float64(device, op, data):
+    drawer, call = draw_call(data, op, device)
+    if "index" in call.tensors:  # a bad one makes gradients NaN, which has its own test
+        rows = next(call.tensors[n] for n in ("shift", "gate") if n in call.tensors)
+        call = call.replace(index=call.tensors["index"].clamp(0, rows.shape[-2] - 1))
+    operands = native_operands(call)
+    names = drawer.pick(operands, [n for n in operands if drawer.pick(True, False)] or operands[:1])
+    results = call.function()
+    cotangents = [drawer.tensor(result.shape, [result.dtype]) for result in results]
+    if len(results) == 2 and drawer.pick(False, False, True):
+        cotangents[drawer.pick(0, 1)] = None
+    verify_gradients(call, cotangents, names, drawer.pick(autograd, backward))
+    meta = [c if c is None else c.to("meta") for c in cotangents]
+    fakes = backward(call.map(lambda t: t.to("meta")), names, meta)
+    assert describe(fakes.values()) == describe(backward(call, names, cotangents).values())

@@ -1,13 +1,15 @@
 """torch.compile and torch.export, for every case of every op."""
 
 import io
+from functools import partial
 
 import pytest
 import torch
 
 import ditfuse
 from support.call import Maker, as_tuple, assert_same_bits, launches
-from support.cases import CASES, TOKENS, differentiable, each_case, with_out
+from support.cases import CASES, TOKENS, differentiable, each_case, with_backward, with_out
+from support.gradients import autograd, verify_gradients
 from support.oracle import verify
 
 
@@ -120,6 +122,16 @@ def test_export_with_out(device, name):
     out = [torch.zeros_like(result) for result in expected]
     torch.export.load(file).module()(*call.tensors.values(), *out)
     assert_same_bits(out, expected)
+
+
+@with_backward
+@torch._dynamo.config.patch(error_on_recompile=True)
+def test_one_compiled_backward_runs_our_kernels_at_every_length(device, name, compiler):
+    calls = [CASES[name](Maker(device), tokens) for tokens in (21, 258)]
+    compiled = compiler(through_dynamo(calls[0]), backend="aot_eager", dynamic=True)
+    for call in calls:
+        through = partial(autograd, run=lambda call: as_tuple(compiled(*call.tensors.values())))
+        verify_gradients(call, through=through)
 
 
 def test_inductor_trains_a_block(device, compiler):

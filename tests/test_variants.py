@@ -1,9 +1,12 @@
 """Every compiled kernel, and both sides of every boundary in the launch plans."""
 
+from functools import partial
+
 import pytest
 
 from ditfuse import _C
 from support.call import DTYPES, Maker, launches
+from support.gradients import RESULTS, verify_gradients
 from support.oracle import verify
 from support.variants import (
     every_variant,
@@ -12,6 +15,7 @@ from support.variants import (
     rope_calls,
     row_calls,
     row_plan,
+    walk_plans,
 )
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -21,6 +25,8 @@ def test_every_compiled_variant_runs_and_is_right(device):
     with launches() as ran:
         for call in every_variant(device):
             verify(call)
+            if call.op in RESULTS:
+                verify_gradients(call)
     assert set(ran) == {name for name in _C.launch_counts() if name.startswith(device)}
 
 
@@ -44,6 +50,21 @@ def test_both_sides_of_every_row_plan(device, dtype):
 
 
 @each_dtype
+def test_both_sides_of_every_backward_plan(device, dtype):
+    step = 16 // dtype.itemsize
+    plans = partial(walk_plans, dtype=dtype)
+    packed = plan_boundaries(plans, range(step, 1600 * step, step))
+    assert {packs for width in packed for _, packs in plans(width)} == {0, 2, 3}
+    odd = plan_boundaries(plans, range(1, 2200, 2))
+    widths = [*packed, *odd, 2047, 2049] if device == "cuda" else [511, 512, 513, 1025]
+    for width in widths:
+        make = Maker(device, dtype)
+        plain, gated = list(row_calls(make, width, rows=5))[1::2]
+        for call in (plain, gated, next(map_calls(make, width, rows=5))):
+            verify_gradients(call)
+
+
+@each_dtype
 @pytest.mark.parametrize("step", [8, 4, 1])
 def test_both_sides_of_every_map_plan(device, dtype, step):
     def plans(width):
@@ -58,13 +79,13 @@ def test_both_sides_of_every_map_plan(device, dtype, step):
 @each_dtype
 def test_both_sides_of_every_rope_plan(device, dtype):
     make = Maker(device, dtype)
-    for size in (2, 4, 6, 8, 16, 24, 32, 40, 64, 66, 72, 128, 130, 136, 256, 258, 264, 514, 1026):
-        for call in rope_calls(make, size):
+    sizes = (2, 4, 6, 8, 16, 24, 32, 40, 64, 66, 72, 128, 130, 136, 256, 258, 264, 514, 1026)
+    # One block holds 256 heads of 128 16-bit values: half as many of float32, and half in backward.
+    head_counts = (1, 3, 4, 5, 8, 9, 17, 64, 65, 128, 129, 256, 257)
+    for size, heads in [*((size, 5) for size in sizes), *((128, heads) for heads in head_counts)]:
+        for call in rope_calls(make, size, heads):
             verify(call)
-    # One block holds 256 heads of 128 16-bit values, or half as many of float32.
-    for heads in (1, 3, 4, 5, 8, 9, 17, 128, 129, 256, 257):
-        for call in rope_calls(make, 128, heads):
-            verify(call)
+            verify_gradients(call)
 
 
 def test_the_row_plan_holds_every_model_width_in_registers():

@@ -10,6 +10,10 @@ namespace {
 
 const View kAbsent;
 
+bool has_dense_rows(const View& view) {
+  return view.width() == 1 || view.axis(-1).step == info(view.dtype).size;
+}
+
 }  // namespace
 
 Call::Call(const char* op, const char* lead_name, const Tensor& lead)
@@ -52,6 +56,12 @@ const View& Call::integers(const char* name, const OptionalTensor& tensor) {
   if (!tensor) return kAbsent;
   const View& view = input(name, *tensor);
   if (!is_integer(view.dtype)) fail(name, " must hold integers, got ", info(view.dtype).name);
+  return view;
+}
+
+const View& Call::gradient(const char* name, const OptionalTensor& tensor, const View& like) {
+  const View& view = floats(name, tensor);
+  require_same_shape(view, like);
   return view;
 }
 
@@ -117,14 +127,19 @@ Result Call::result(const char* name, const OptionalTensor& given, const Layout&
   return {*given, std::move(staged), false};
 }
 
+Layout Call::scratch(DType dtype, Axes shape) {
+  Result scratch = result(dtype, std::move(shape));
+  scratch_.push_back(std::move(scratch.tensor));
+  return std::move(scratch.layout);
+}
+
 // Whether a copy is needed can depend on the row count, so the copy inherits the limits that chose
 // the original's kernel, and with it the order of a reduction.
 Layout Call::scratch_like(const Layout& layout) {
-  Result scratch = result(layout.dtype, layout.axes);
-  scratch_.push_back(std::move(scratch.tensor));
+  Layout copy = scratch(layout.dtype, layout.axes);
   const bool dense = layout.axes.empty() || layout.axis(-1).step == info(layout.dtype).size;
-  scratch.layout.alignment = dense ? std::min(scratch.layout.alignment, layout.alignment) : 1;
-  return std::move(scratch.layout);
+  copy.alignment = dense ? std::min(copy.alignment, layout.alignment) : 1;
+  return copy;
 }
 
 Layout Call::gather(const Layout& source, Layout target) const {
@@ -133,14 +148,16 @@ Layout Call::gather(const Layout& source, Layout target) const {
 }
 
 Layout Call::stream(const View& view, Result& scratch) {
-  if (view.width() == 1 || view.axis(-1).step == info(view.dtype).size) return view;
-  if (scratch.spare && scratch.layout.dtype == view.dtype) {
-    scratch.spare = false;
-    return gather(view, scratch.layout);
+  if (has_dense_rows(view) || !scratch.spare || scratch.layout.dtype != view.dtype) {
+    return stream(view);
   }
-  Result copy = result(view.dtype, view.axes);
-  scratch_.push_back(std::move(copy.tensor));
-  return gather(view, std::move(copy.layout));
+  scratch.spare = false;
+  return gather(view, scratch.layout);
+}
+
+Layout Call::stream(const View& view) {
+  if (has_dense_rows(view)) return view;
+  return gather(view, scratch(view.dtype, view.axes));
 }
 
 Layout Call::copy(const Layout& layout) {

@@ -45,6 +45,9 @@ class Call {
   const View& floats(const char* name, const OptionalTensor& tensor);
   const View& integers(const char* name, const OptionalTensor& tensor);
 
+  // An incoming gradient, which has the shape of the result that it is for.
+  const View& gradient(const char* name, const OptionalTensor& tensor, const View& like);
+
   void require_same_shape(const View& view, const View& like) const;
   void require_vector(const View& view, int64_t size) const;
   void require_rows(const char* name, int64_t rows) const;
@@ -59,6 +62,9 @@ class Call {
   // An activation with neighbouring columns next to each other in memory: the view itself, or a
   // copy, made in `scratch` if that is spare. The kernel must allow `scratch` to replace the view.
   Layout stream(const View& view, Result& scratch);
+  Layout stream(const View& view);
+  // Contiguous, and lasting as long as the Call.
+  Layout scratch(DType dtype, Axes shape);
   // With contiguous rows, and lasting as long as the Call.
   Layout copy(const Layout& layout);
   // Of a layout whose last axis holds the columns.
@@ -87,7 +93,7 @@ class Call {
   Layout gather(const Layout& source, Layout target) const;
   void copy_out() const;
 
-  static constexpr int kMaxInputs = 12;
+  static constexpr int kMaxInputs = 13;
 
   const char* op_;
   const char* lead_name_;

@@ -90,10 +90,13 @@ Layout ModulationRules::first_choice(const View& view) {
                shape_text(view.axes));
   }
   call_.require_rows(view.name, view.size(-2));
-  if (!first_indexed_) first_indexed_ = &view;
-  if (view.size(-2) != first_indexed_->size(-2)) {
-    call_.fail(view.name, " must offer index as many rows as ", first_indexed_->name, ", ",
-               first_indexed_->size(-2), ", got ", view.size(-2));
+  if (!first_indexed_) {
+    first_indexed_ = view.name;
+    choices_ = view.size(-2);
+  }
+  if (view.size(-2) != choices_) {
+    call_.fail(view.name, " must offer index as many rows as ", first_indexed_, ", ", choices_,
+               ", got ", view.size(-2));
   }
   return *std::move(result);
 }
@@ -116,7 +119,7 @@ void ModulationRules::require_index_used() const {
 
 RowIndex ModulationRules::index(Call& call) const {
   if (!index_) return {};
-  return {call.operand(index_->as_column()), first_indexed_->size(-2)};
+  return {call.operand(index_->as_column()), choices_};
 }
 
 }  // namespace ditfuse

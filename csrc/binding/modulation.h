@@ -25,6 +25,7 @@ class ModulationRules {
   ModulationLayouts check(const View& rows, const View& table);
   // Call after every check(), before any launch.
   void require_index_used() const;
+  bool is_indexed() const { return index_.has_value(); }
   RowIndex index(Call& call) const;
 
  private:
@@ -35,7 +36,8 @@ class ModulationRules {
   const View& activation_;
   Matrix matrix_;
   std::optional<Layout> index_;
-  const View* first_indexed_ = nullptr;
+  const char* first_indexed_ = nullptr;
+  int64_t choices_ = 0;
 };
 
 }  // namespace ditfuse

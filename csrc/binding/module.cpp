@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "backward/plan.h"
 #include "binding/runtime.h"
 #include "common/cpu.h"
 #include "common/layout.h"
@@ -39,6 +40,9 @@ PYBIND11_MODULE(_C, m) {
       .def_readonly("lanes", &RowPlan::lanes)
       .def_readonly("packs", &RowPlan::packs);
   m.def("plan_row", &plan_row, py::arg("width"), py::arg("element_size"),
+        py::arg("packable") = true);
+
+  m.def("plan_walk", &plan_walk, py::arg("width"), py::arg("element_size"), py::arg("most_held"),
         py::arg("packable") = true);
 
   py::class_<MapPlan>(m, "MapPlan")

@@ -13,6 +13,13 @@ struct OpEntry {
   void (*kernel)(StableIValue*, uint64_t, uint64_t);
 };
 
+// The end of a signature with several results.
+inline std::string returns(int tensors) {
+  std::string text = " -> (Tensor";
+  while (--tensors > 0) text += ", Tensor";
+  return text + ")";
+}
+
 template <class Library, class Entries>
 void define_ops(Library& library, const Entries& entries) {
   for (const OpEntry& entry : entries) {

@@ -21,8 +21,42 @@ DITFUSE_DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
+inline void check_cuda(cudaError_t error) {
+  if (error == cudaSuccess) return;
+  cudaGetLastError();
+  throw std::runtime_error(std::string("ditfuse: CUDA error at launch: ") +
+                           cudaGetErrorString(error));
+}
+
+struct Block {
+  Block(dim3 threads) : threads(threads) {}
+
+  dim3 threads;
+  int shared_bytes = 0;
+};
+
+// How many such blocks the current device runs at once; 0 if it lacks the shared memory.
+template <class Kernel>
+int resident_blocks(Kernel kernel, const Block& block) {
+  constexpr int kStaticShared = 1024;  // more than any of our kernels declares
+  constexpr int kSharedWithoutAsking = 48 * 1024;
+  int device = 0, multiprocessors = 0, each = 0;
+  check_cuda(cudaGetDevice(&device));
+  if (block.shared_bytes + kStaticShared > kSharedWithoutAsking) {
+    int most = 0;
+    check_cuda(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+    most -= kStaticShared;
+    if (block.shared_bytes > most) return 0;
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
+  }
+  check_cuda(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device));
+  check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(
+      &each, kernel, block.threads.x * block.threads.y, block.shared_bytes));
+  return multiprocessors * each;
+}
+
 template <class... Parameters>
-void launch(Variant& variant, void (*kernel)(Parameters...), int64_t blocks, dim3 threads,
+void launch(Variant& variant, void (*kernel)(Parameters...), int64_t blocks, const Block& block,
             const Stream& stream, const Parameters&... arguments) {
   if (blocks > kMaxRows) {
     throw std::runtime_error(
@@ -34,17 +68,13 @@ void launch(Variant& variant, void (*kernel)(Parameters...), int64_t blocks, dim
   overlap.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(blocks));
-  config.blockDim = threads;
+  config.blockDim = block.threads;
+  config.dynamicSmemBytes = block.shared_bytes;
   config.stream = static_cast<cudaStream_t>(stream.handle);
   config.attrs = &overlap;
   config.numAttrs = stream.overlaps_launches ? 1 : 0;
   void* pointers[] = {const_cast<Parameters*>(&arguments)...};
-  const cudaError_t error = cudaLaunchKernelExC(&config, reinterpret_cast<void*>(kernel), pointers);
-  if (error != cudaSuccess) {
-    cudaGetLastError();
-    throw std::runtime_error(std::string("ditfuse: CUDA error at launch: ") +
-                             cudaGetErrorString(error));
-  }
+  check_cuda(cudaLaunchKernelExC(&config, reinterpret_cast<void*>(kernel), pointers));
   variant.count_launch();
 }
 

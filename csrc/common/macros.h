@@ -10,6 +10,8 @@
 
 #ifdef __CUDA_ARCH__
 #define DITFUSE_UNROLL _Pragma("unroll")
+#define DITFUSE_DO_NOT_UNROLL _Pragma("unroll 1")
 #else
 #define DITFUSE_UNROLL
+#define DITFUSE_DO_NOT_UNROLL
 #endif

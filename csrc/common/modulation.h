@@ -46,6 +46,13 @@ struct Modulation {
     }
   }
 
+  // Visits the rows and then the table, for a caller that is linear in their sum.
+  template <class Tile, class F>
+  DITFUSE_SHARED void visit_each(const Tile& tile, uint32_t row, int pick, F&& f) const {
+    if (rows.present()) tile.visit(rows.row(row).offset(pick * pick_step), f);
+    if (table.present()) tile.visit(table.row(row), f);
+  }
+
   DITFUSE_SHARED bool present() const { return rows.present() || table.present(); }
 };
 

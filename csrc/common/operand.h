@@ -64,15 +64,17 @@ struct Operand {
 
   DITFUSE_SHARED Span first_row() const { return {data, column_step, dtype}; }
 
-  DITFUSE_SHARED Span row(uint32_t r) const {
-    int64_t offset = r * row_step;
+  DITFUSE_SHARED int64_t offset(uint32_t r) const {
+    int64_t bytes = r * row_step;
     DITFUSE_UNROLL
     for (int j = 0; j < kMaxJumps; ++j) {
       if (j >= jump_count) break;
-      offset += jumps[j].period.divide(r) * jumps[j].bytes;
+      bytes += jumps[j].period.divide(r) * jumps[j].bytes;
     }
-    return first_row().offset(offset);
+    return bytes;
   }
+
+  DITFUSE_SHARED Span row(uint32_t r) const { return first_row().offset(offset(r)); }
 
   // Whether `count` neighbouring columns can be moved by aligned vector instructions.
   bool packs(int count) const {

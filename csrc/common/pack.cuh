@@ -8,6 +8,11 @@ namespace ditfuse {
 // Activations are read once, so they bypass L1 and leave it to the parameters.
 enum class Reuse { kOnce, kOften };
 
+// Starts a line on its way from DRAM to L2.
+DITFUSE_DEVICE void request_line(const char* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // Neighbouring elements as they lie in memory. They are widened only when used, so that a thread
 // can start all its loads before it waits for one.
 //

@@ -123,6 +123,21 @@ class PackedTile : public TileShape<kCount, kPacks> {
       Pack<T, kCount>::store(address, values.values + pack * kCount);
     });
   }
+
+  DITFUSE_DEVICE void write(const Span& span, const typename Shape::Values& values) const {
+    if (std::is_same_v<T, float> || span.dtype != DType::kFloat32) return store(span, values);
+    this->each_address(span.data, sizeof(float), [&](int pack, char* address) {
+      DITFUSE_UNROLL
+      for (int i = 0; i < kCount; i += 4) {
+        Pack<float, 4>::store(address + i * sizeof(float), values.values + pack * kCount + i);
+      }
+    });
+  }
+
+  DITFUSE_DEVICE void request(const Span& span) const {
+    this->each_address(span.data, sizeof(T),
+                       [](int, const char* address) { request_line(address); });
+  }
 };
 
 // For any width, strides, alignment and mix of dtypes: kCount single elements.
@@ -161,6 +176,10 @@ class StridedTile : public TileShape<1, kCount> {
         *reinterpret_cast<T*>(address) = narrow<T>(values[i]);
       });
     });
+  }
+
+  DITFUSE_DEVICE void write(const Span& span, const Floats<kCount>& values) const {
+    store(span, values);
   }
 };
 

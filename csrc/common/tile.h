@@ -5,7 +5,9 @@
 //   fetch(span)         starts reading an activation; the result is indexed like Values
 //   visit(span, f)      reads a parameter of any dtype, and calls f with its values
 //   prefetch(span)      a hint that the span is visited later
-//   store(span, values) rounds and writes
+//   request(span)       a hint that the span is fetched soon; for packed tiles alone
+//   store(span, values) rounds and writes an activation
+//   write(span, values) the same for new rows that may be float32 instead
 //   each(f)             calls f(i) for every index; columns past the row's end hold harmless values
 //   sum(f)              folds total = f(i, total) over the row's own columns, in a fixed order
 //   column(i)           the column of index i
@@ -22,6 +24,19 @@ struct Floats {
   DITFUSE_SHARED float& operator[](int i) { return values[i]; }
   DITFUSE_SHARED float operator[](int i) const { return values[i]; }
 };
+
+// Indexed like Values, but computed as it is read.
+template <class F>
+struct Lazy {
+  F f;
+
+  DITFUSE_SHARED float operator[](int i) const { return f(i); }
+};
+
+template <class F>
+DITFUSE_SHARED Lazy<F> lazy(F f) {
+  return {f};
+}
 
 // Rounds in place, for ops that must round where eager PyTorch does.
 template <class Tile>

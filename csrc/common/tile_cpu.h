@@ -20,6 +20,7 @@ class CpuTile {
 
   Values fetch(const Span& span) const;
   void store(const Span& span, const Values& values) const;
+  void write(const Span& span, const Values& values) const { store(span, values); }
   void prefetch(const Span&) const {}
 
   template <class F>

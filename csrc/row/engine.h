@@ -69,25 +69,43 @@ DITFUSE_SHARED Statistics measure(Team& team, const Population& population, bool
   return {mean, population.inverse_deviation(squares)};
 }
 
+// Sweeps over a row, calling load(tile) first for every tile that is not still in registers.
+template <class Team>
+class HeldRow {
+ public:
+  template <class Load>
+  DITFUSE_SHARED HeldRow(const Team& team, int64_t width, const Load& load)
+      : team_(team), width_(width) {
+    if constexpr (Team::kHoldsRow) team.each_tile(width, load);
+  }
+
+  template <class Load, class F>
+  DITFUSE_SHARED void sweep(const Load& load, F&& f) {
+    team_.each_tile(width_, [&](const auto& tile) {
+      if (!loaded_) load(tile);
+      loaded_ = team_.fits(width_);
+      f(tile);
+    });
+  }
+
+ private:
+  const Team& team_;
+  int64_t width_;
+  bool loaded_ = Team::kHoldsRow;
+};
+
 // `width` is 0 for a team without a row, which must still join its warp's shuffles.
 template <class Program, class Team>
 DITFUSE_SHARED void normalize_row(const Program& program, Team& team, uint32_t number,
                                   int64_t width) {
   typename Program::Row row{number};
   typename Team::Tile::Values values;
-  bool loaded = Team::kHoldsRow;
-  if constexpr (Team::kHoldsRow) {
-    team.each_tile(width, [&](const auto& tile) { program.prologue(tile, row, values); });
-  }
-  const auto sweep = [&](auto&& f) {
-    team.each_tile(width, [&](const auto& tile) {
-      if (!loaded) program.prologue(tile, row, values);
-      loaded = team.fits(width);
-      f(tile, values);
-    });
-  };
-  const Statistics statistics = measure(team, program.population, program.centered(), sweep);
-  sweep([&](const auto& tile, auto& held) { program.epilogue(tile, row, held, statistics); });
+  const auto load = [&](const auto& tile) { program.prologue(tile, row, values); };
+  HeldRow<Team> held(team, width, load);
+  const Statistics statistics =
+      measure(team, program.population, program.centered(),
+              [&](auto&& f) { held.sweep(load, [&](const auto& tile) { f(tile, values); }); });
+  held.sweep(load, [&](const auto& tile) { program.epilogue(tile, row, values, statistics); });
 }
 
 }  // namespace ditfuse

@@ -50,8 +50,8 @@ class Reducer {
 };
 
 // Holds the whole row in registers.
-template <class TileType>
-struct HoldingTeam : Reducer {
+template <class TileType, class Sums = Reducer>
+struct HoldingTeam : Sums {
   using Tile = TileType;
   static constexpr bool kHoldsRow = true;
 
@@ -64,8 +64,8 @@ struct HoldingTeam : Reducer {
 };
 
 // Walks along a row of any width.
-template <class TileType>
-struct LoopingTeam : Reducer {
+template <class TileType, class Sums = Reducer>
+struct LoopingTeam : Sums {
   using Tile = TileType;
   using Total = double;  // keeps the error independent of the width
   static constexpr bool kHoldsRow = false;

@@ -1,4 +1,4 @@
-"""The autograd layer of the public ops. Gradients come from differentiating the reference."""
+"""What the autograd layers share, and gradients that come from differentiating the reference."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,6 +26,10 @@ def refuse_gradient(op: str) -> RuntimeError:
     )
 
 
+def as_tuple(results: Any) -> tuple[Tensor, ...]:
+    return results if isinstance(results, tuple) else (results,)
+
+
 def below_autograd(op: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
         return op(*arguments)
@@ -35,29 +39,34 @@ class ReferenceGradient(torch.autograd.Function):
     """Runs the kernel forward and saves only the inputs; backward runs the reference again."""
 
     @staticmethod
-    def forward(
-        ctx: Any, op: Callable[..., Any], reference: Callable[..., Any], *arguments: Any
-    ) -> Any:
+    def remember(ctx: Any, reference: Callable[..., Any], arguments: Sequence[Any]) -> None:
         ctx.set_materialize_grads(False)
         ctx.reference = reference
         ctx.others = [None if isinstance(a, Tensor) else a for a in arguments]
         ctx.save_for_backward(*(a if isinstance(a, Tensor) else None for a in arguments))
+
+    @staticmethod
+    def recall(ctx: Any) -> list[Any]:
+        pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
+        return [other if saved is None else saved for saved, other in pairs]
+
+    @staticmethod
+    def forward(
+        ctx: Any, op: Callable[..., Any], reference: Callable[..., Any], *arguments: Any
+    ) -> Any:
+        ReferenceGradient.remember(ctx, reference, arguments)
         return below_autograd(op, arguments)
 
     @staticmethod
     def backward(ctx: Any, *result_gradients: Any) -> tuple[Tensor | None, ...]:
         wanted = [i for i, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
-        arguments = [
-            other if saved is None else saved
-            for saved, other in zip(ctx.saved_tensors, ctx.others, strict=True)
-        ]
+        arguments = ReferenceGradient.recall(ctx)
         differentiable_again = torch.is_grad_enabled()
         with torch.enable_grad():
             # Views are new graph nodes, so a tensor passed twice gets each partial gradient once.
             for i in wanted:
                 arguments[i] = arguments[i].view_as(arguments[i])
-            results = ctx.reference(*arguments)
-        results = results if isinstance(results, tuple) else (results,)
+            results = as_tuple(ctx.reference(*arguments))
         used = [
             i
             for i, result in enumerate(results)

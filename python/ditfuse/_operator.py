@@ -13,6 +13,7 @@ from torch.compiler import is_compiling
 
 from ditfuse._autograd import (
     ReferenceGradient,
+    as_tuple,
     below_autograd,
     is_transformed,
     needs_gradient,
@@ -22,6 +23,8 @@ from ditfuse._checks import Checks
 from ditfuse._extension import kernel_devices, serves
 
 LIBRARY = torch.library.Library("ditfuse", "FRAGMENT")
+
+OPERATORS: list["Operator[Any]"] = []
 
 Results = TypeVar("Results")
 
@@ -41,7 +44,7 @@ class _Entry(ABC, Generic[Results]):
         self.public: Callable[..., Results] = _overload(name)
         self._private = _overload(f"_{name}")._op
         schema = _overload(name)._schema.arguments
-        self._names = tuple(a.name for a in schema)
+        self.names = tuple(a.name for a in schema)
         self._defaults = tuple(a.default_value for a in schema)
         self._written = tuple(i for i, a in enumerate(schema) if a.alias_info is not None)
         self._float64_is_native = float64_is_native
@@ -60,9 +63,12 @@ class _Entry(ABC, Generic[Results]):
     @abstractmethod
     def autograd(self, *arguments: Any) -> Any: ...
 
+    def with_defaults(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The dispatcher drops trailing arguments that equal their defaults."""
+        return arguments + self._defaults[len(arguments) :]
+
     def _with_defaults(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        # The dispatcher drops trailing arguments that equal their defaults.
-        return lambda *arguments: function(*arguments, *self._defaults[len(arguments) :])
+        return lambda *arguments: function(*self.with_defaults(arguments))
 
     def call(self, *arguments: Any) -> Results:
         """Takes every argument of the schema, in order."""
@@ -125,22 +131,29 @@ class Operator(_Entry[Results]):
     ) -> None:
         self.name = name
         self._fake = fake
-        self._reference = reference
+        self.definition = reference
+        self.result_count = len(_overload(name)._schema.returns)
+        # A BackwardOperator puts its kernels here.
+        self.differentiate: Callable[..., Any] = self.differentiate_reference
         super().__init__(name, float64_is_native)
+        OPERATORS.append(self)
 
     def fake(self, *arguments: Any) -> Any:
         return self._fake(*arguments)
 
     def reference(self, *arguments: Any) -> Any:
         self._fake(*arguments)
-        return self._reference(*arguments)
+        return self.definition(*arguments)
 
     def autograd(self, *arguments: Any) -> Any:
         if is_transformed():
             return self.reference(*arguments)
         if needs_gradient(arguments):
-            return ReferenceGradient.apply(self.public, self._reference, *arguments)  # type: ignore[no-untyped-call]
+            return self.differentiate(*arguments)
         return below_autograd(self.public, arguments)
+
+    def differentiate_reference(self, *arguments: Any) -> Any:
+        return ReferenceGradient.apply(self.public, self.definition, *arguments)  # type: ignore[no-untyped-call]
 
 
 class OutOperator(_Entry[None]):
@@ -158,12 +171,11 @@ class OutOperator(_Entry[None]):
     def _pair_with_outs(
         self, compute: Callable[..., Any], arguments: Sequence[Any]
     ) -> list[tuple[Tensor, Tensor]]:
-        results = compute(*(a for i, a in enumerate(arguments) if i not in self._written))
-        results = results if isinstance(results, tuple) else (results,)
-        checks = Checks(self._functional.name, self._names[0], arguments[0])
+        results = as_tuple(compute(*(a for i, a in enumerate(arguments) if i not in self._written)))
+        checks = Checks(self._functional.name, self.names[0], arguments[0])
         pairs: list[tuple[Tensor, Tensor]] = []
         for i, result in zip(self._written, results, strict=True):
-            name, out = self._names[i], arguments[i]
+            name, out = self.names[i], arguments[i]
             if out is not None:
                 checks.out(name, out, result, [other for other, _ in pairs])
                 pairs.append((out, result))

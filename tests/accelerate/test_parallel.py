@@ -1,22 +1,29 @@
-"""diffusers' context parallelism, with two real ranks over gloo."""
-
-import os
+"""diffusers' context parallelism and FSDP2, each with two real ranks."""
 
 import diffusers
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import ditfuse
-from support.small_models import assert_matches, build, infer, infer_fused
+from support.call import launches
+from support.ranks import on_two_ranks
+from support.small_models import (
+    assert_matches,
+    blocks_of,
+    build,
+    infer,
+    infer_fused,
+    kernel_counts,
+    output,
+)
 
 
-def rank_main(rank, store):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
+def split_the_tokens():
     # diffusers asks for an accelerator to give each rank; here both share the CPU.
     torch._C._get_accelerator = lambda: torch.device("cpu")
     torch.accelerator.device_count = lambda: 1
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     for name in ("wan", "wan_per_token", "flux", "flux2", "qwen_image", "qwen_edit"):
         for accelerated_first in (False, True):
             model, inputs = build(name)
@@ -29,9 +36,38 @@ def rank_main(rank, store):
             )
             assert_matches(infer_fused(ditfuse.accelerate(model), inputs), expected)
             assert tokens == [12]  # of 24
-    dist.destroy_process_group()
 
 
-def test_two_ranks_give_the_single_rank_answer(tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    torch.multiprocessing.spawn(rank_main, (tmp_path / "store",), nprocs=2)
+def test_context_parallelism_gives_the_single_rank_answer(tmp_path):
+    on_two_ranks(split_the_tokens, tmp_path)
+
+
+def train(model, batches):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    for _ in range(2):
+        optimizer.zero_grad()
+        (sum(output(model, batch).square().mean() for batch in batches) / len(batches)).backward()
+        optimizer.step()
+
+
+def shard_the_weights():
+    mesh = init_device_mesh("cpu", (2,))
+    for name in ("wan", "flux"):
+        stock, inputs = build(name)
+        batches = [inputs | {"hidden_states": inputs["hidden_states"] * k} for k in (1, -0.5)]
+        train(stock, batches)
+        for accelerated_first in (False, True):
+            model, _ = build(name)
+            if accelerated_first:
+                ditfuse.accelerate(model)
+            for module in (*blocks_of(model), model):
+                fully_shard(module, mesh=mesh)
+            with launches() as ran:
+                train(ditfuse.accelerate(model), [batches[dist.get_rank()]])
+            assert {"residual_norm_backward", "qk_norm_rope_backward"} <= set(kernel_counts(ran))
+            for trained, expected in zip(model.parameters(), stock.parameters(), strict=True):
+                assert_matches(trained.full_tensor(), expected)
+
+
+def test_fsdp2_trains_as_one_rank_with_both_batches_does(tmp_path):
+    on_two_ranks(shard_the_weights, tmp_path)

@@ -5,6 +5,7 @@ import sys
 from ditfuse import _C
 from support.call import Maker, launches
 from support.cases import CASES, TOKENS
+from support.gradients import RESULTS, backward, cotangents_for, native_operands
 from support.variants import every_variant
 
 with launches() as ran:
@@ -15,7 +16,12 @@ with launches() as ran:
             index.view(-1)[0] = -1
             call = call.replace(index=index.cuda())
         # Copying a result to the host makes initcheck report any byte that was not written.
-        for result in call.function():
+        results = list(call.function())
+        if call.op in RESULTS:
+            operands, cotangents = native_operands(call), cotangents_for(call)
+            for names in (operands, operands[:1]):
+                results += backward(call, names, cotangents).values()
+        for result in results:
             result.cpu()
 missed = sorted(n for n in _C.launch_counts() if n.startswith("cuda") and n not in ran)
 print(f"{ran.total()} launches of {len(ran)} variants; missed: {missed}")

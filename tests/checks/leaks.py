@@ -1,4 +1,7 @@
-"""Makes a million calls, spread over every case and door, and fails if memory grew."""
+"""Makes a million calls, spread over every case and door, and fails if memory grew.
+
+The card's free memory counts other programs too, so none may be using it.
+"""
 
 import argparse
 import gc
@@ -12,6 +15,7 @@ import torch
 import ditfuse
 from support.call import Maker
 from support.cases import CASES
+from support.gradients import RESULTS, backward, cotangents_for, native_operands
 
 ALLOWED_BYTES = 1 << 20  # about a byte a call; the smallest allocation is 32
 
@@ -32,6 +36,8 @@ def doors(device):
         yield partial(op, *arguments)
         if call.has_out:
             yield partial(call.function, [torch.empty_like(r) for r in call.function()])
+        if call.op in RESULTS:
+            yield partial(backward, call, native_operands(call), cotangents_for(call))
     yield partial(refused, Maker(device)(2, 8))
 
 

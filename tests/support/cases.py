@@ -144,3 +144,6 @@ with_out = pytest.mark.parametrize("name", [n for n, call in SAMPLES.items() if 
 differentiable = pytest.mark.parametrize(
     "name", [n for n, call in SAMPLES.items() if call.lead.is_floating_point()]
 )
+with_backward = pytest.mark.parametrize(
+    "name", [n for n, call in SAMPLES.items() if hasattr(torch.ops.ditfuse, f"{call.op}_backward")]
+)

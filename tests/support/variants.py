@@ -20,6 +20,12 @@ def row_plan(width, dtype, packable=True):
     return plan.lanes, plan.packs
 
 
+def walk_plans(width, dtype):
+    """The backward plans with and without a residual."""
+    plans = (_C.plan_walk(width, dtype.itemsize, held) for held in (16, 24))
+    return [(plan.lanes, plan.packs) for plan in plans]
+
+
 def row_calls(make, width, rows=3):
     """One call of each program of the row engine."""
     x, per_token, per_sample = make(2, rows, width), make(2, rows, width), make.fp32(2, 1, width)
@@ -45,9 +51,8 @@ def rope_calls(make, size, heads=5):
     for interleaved, span in itertools.product((True, False), (size, size * heads)):
         q, k = make(2, 3, heads, size), make(2, 3, heads, size)
         tables = make.fp32(3, size), make.fp32(3, size)
-        yield rope(
-            q, k, make(span), make(span), *tables, interleaved=interleaved, norm_type="layer"
-        )
+        options = {"interleaved": interleaved, "norm_type": "layer", "q_bias": make(span)}
+        yield rope(q, k, make(span), make(span), *tables, **options)
 
 
 def every_variant(device):
@@ -59,7 +64,7 @@ def every_variant(device):
             yield from row_calls(make, packs * per_pack)
         for width in (65, 5001):
             yield from row_calls(make, width)
-        for width in (7, 12, 16, 4100, 4104):
+        for width in (7, 12, 16, 1536, 4100, 4104):
             yield from map_calls(make, width)
         for size in (6, 72, 128):
             yield from rope_calls(make, size)
@@ -67,6 +72,10 @@ def every_variant(device):
             yield Call("timestep_embedding", t=make.fp32(count), dim=dim, out_dtype=dtype)
         yield Call("patch_rows", x=make(2, 3, 31, 45), frames=1, height=2, width=2)
         yield Call("patch_rows", x=make(2, 3, 2, 29, 45), frames=2, height=14, width=14)
+    # Gradients with more rows than the scratch, summed over the columns and not.
+    for width in (2048, 2047):
+        make = Maker(device)
+        yield plain_norm(make(2, 1030, width), make(1, 1030, width), make(1, 1030, 1))
     # More strided axes than an operand holds, which sends every element size through the gather.
     for dtype in (torch.int8, torch.int64):
         t = make.integers(100, *[3] * 5, dtype=dtype)[:2, :2, :2, :2, :2]

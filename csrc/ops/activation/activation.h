@@ -9,21 +9,28 @@
 
 namespace ditfuse {
 
-DITFUSE_SHARED float silu(float x) { return x * reciprocal(1.0f + power_of_two(-1.44269504f * x)); }
+DITFUSE_SHARED float sigmoid(float x) { return reciprocal(1.0f + power_of_two(-1.44269504f * x)); }
+DITFUSE_SHARED float silu(float x) { return x * sigmoid(x); }
 
-// x (1 + tanh u) / 2 = x / (1 + e^-2u), which does not cancel for negative x.
-DITFUSE_SHARED float gelu_tanh(float x) {
-  return x * reciprocal(1.0f + power_of_two(x * fmaf(x * x, -0.10294324f, -2.3022082f)));
+// (1 + tanh u) / 2 = 1 / (1 + e^-2u), which does not cancel for negative x.
+DITFUSE_SHARED float gelu_tanh_gate(float x) {
+  return reciprocal(1.0f + power_of_two(x * fmaf(x * x, -0.10294324f, -2.3022082f)));
+}
+DITFUSE_SHARED float gelu_tanh(float x) { return x * gelu_tanh_gate(x); }
+
+DITFUSE_SHARED float tail_distance(float x) { return fabsf(x) < 14.0f ? fabsf(x) : 14.0f; }
+
+// Φ(-t) on [0, 14], to 5e-8, and to 1.5% of its value far out in the tail.
+DITFUSE_SHARED float normal_tail(float t) {
+  return power_of_two(polynomial(
+      t, -1.0f, -1.15110898f, -0.459165096f, -0.0526505709f, 0.00730983028f, -0.000333376956f,
+      -0.000107339918f, 2.54651386e-05f, -2.48205242e-06f, 1.17384808e-07f, -2.19506635e-09f));
 }
 
 // x Φ(x) = max(x, 0) - |x| Φ(-|x|), at half the instructions of erf and without its cancellation.
 DITFUSE_SHARED float gelu_exact(float x) {
-  const float t = fabsf(x) < 14.0f ? fabsf(x) : 14.0f;
-  // log2 Φ(-t) on [0, 14], giving Φ to 5e-8, and to 1.5% of its value far out in the tail.
-  const float log_tail = polynomial(
-      t, -1.0f, -1.15110898f, -0.459165096f, -0.0526505709f, 0.00730983028f, -0.000333376956f,
-      -0.000107339918f, 2.54651386e-05f, -2.48205242e-06f, 1.17384808e-07f, -2.19506635e-09f);
-  return fmaf(-t, power_of_two(log_tail), x < 0.0f ? 0.0f : x);
+  const float t = tail_distance(x);
+  return fmaf(-t, normal_tail(t), x < 0.0f ? 0.0f : x);
 }
 
 struct Activation {

@@ -1,18 +1,9 @@
-#include "binding/modulation.h"
 #include "binding/registry.h"
+#include "ops/norm/arguments.h"
 #include "ops/norm/norm.h"
 
 namespace ditfuse {
 namespace {
-
-void require_normalizable(const Call& call, const View& x, double eps) {
-  if (x.rank() == 0) call.fail(x.name, " must have at least one axis, got []");
-  call.require_eps(eps);
-  if (x.empty()) return;
-  call.require_rows(x.name, x.rows());
-  if (x.width() > kMaxRows)
-    call.fail(x.name, " is limited to a width of 2^31 - 1, got ", x.width());
-}
 
 Tensor run_rmsnorm(const Tensor& input, const OptionalTensor& weight_tensor, double eps,
                    const OptionalTensor& given) {
@@ -30,42 +21,12 @@ Tensor run_rmsnorm(const Tensor& input, const OptionalTensor& weight_tensor, dou
   return std::move(out.tensor);
 }
 
-// The arguments of both fused norms; the plain one leaves out the first four.
-struct FusedArguments {
-  OptionalTensor residual, gate, gate_table;
-  double gate_number;
-  Tensor x;
-  OptionalTensor weight, bias, scale, shift;
-  bool rms;
-  double eps;
-  OptionalTensor scale_table, shift_table, index;
-};
-
-std::pair<Tensor, OptionalTensor> run_fused(const FusedArguments& a, const OptionalTensor& given_y,
+std::pair<Tensor, OptionalTensor> run_fused(const NormArguments& a, const OptionalTensor& given_y,
                                             const OptionalTensor& given_residual) {
   Call call(a.residual ? "fused_scale_residual_norm_scale_shift" : "fused_norm_scale_shift", "x",
             a.x);
-  const View& x = call.floats("x", a.x);
-  const View& residual = call.floats("residual", a.residual);
-  const View& weight = call.floats("weight", a.weight);
-  const View& bias = call.floats("bias", a.rms ? std::nullopt : a.bias);
-  require_normalizable(call, x, a.eps);
-  call.require_same_shape(residual, x);
-  call.require_vector(weight, x.width());
-  call.require_vector(bias, x.width());
-  if (a.gate_number != 1.0 && (a.gate || a.gate_table)) {
-    call.fail("gate_number must be 1 beside a gate or gate_table, got ", a.gate_number);
-  }
-
-  ModulationRules rules(call, x, call.integers("index", a.index), Matrix::kPerSample);
-  const auto gate =
-      rules.check(call.floats("gate", a.gate), call.floats("gate_table", a.gate_table));
-  const auto scale =
-      rules.check(call.floats("scale", a.scale), call.floats("scale_table", a.scale_table));
-  const auto shift =
-      rules.check(call.floats("shift", a.shift), call.floats("shift_table", a.shift_table));
-  rules.require_index_used();
-
+  const CheckedNorm checked(call, a);
+  const View &x = checked.x, &residual = checked.residual;
   Result y = call.result("out", given_y, x, {&x, &residual});
   std::optional<Result> sum;
   if (a.residual) sum = call.result("residual_out", given_residual, residual, {&x, &residual});
@@ -83,18 +44,16 @@ std::pair<Tensor, OptionalTensor> run_fused(const FusedArguments& a, const Optio
       norm.residual = call.operand(call.stream(residual, *sum));
       norm.residual_out = call.operand(sum->layout);
     }
-    norm.weight = call.operand(weight);
-    norm.bias = call.operand(bias);
-    norm.gate = gate.operands(call);
-    norm.scale = scale.operands(call);
-    norm.shift = shift.operands(call);
-    norm.index = rules.index(call);
+    norm.weight = call.operand(checked.weight);
+    norm.bias = call.operand(checked.bias);
+    norm.gate = checked.gates.operands(call);
+    norm.scale = checked.scales.operands(call);
+    norm.shift = checked.shifts.operands(call);
+    norm.index = checked.rules.index(call);
     call.run(norm);
   }
   return {y.tensor, sum ? OptionalTensor(sum->tensor) : std::nullopt};
 }
-
-using Maybe = OptionalTensor;
 
 Tensor rmsnorm(Tensor input, Maybe weight, double eps) {
   return run_rmsnorm(input, weight, eps, {});
@@ -106,8 +65,8 @@ void rmsnorm_out(Tensor input, Maybe weight, double eps, Tensor out) {
 
 Tensor norm(Tensor x, Maybe weight, Maybe bias, Maybe scale, Maybe shift, bool rms, double eps,
             Maybe scale_table, Maybe shift_table, Maybe index) {
-  const FusedArguments arguments{{},    {},    {},  1.0, x,           weight,      bias,
-                                 scale, shift, rms, eps, scale_table, shift_table, index};
+  const NormArguments arguments{{},    {},    {},  1.0, x,           weight,      bias,
+                                scale, shift, rms, eps, scale_table, shift_table, index};
   return run_fused(arguments, {}, {}).first;
 }
 
@@ -137,28 +96,23 @@ void residual_norm_out(Tensor residual, Tensor x, Maybe gate, Maybe weight, Mayb
             out, residual_out);
 }
 
-const std::string kOperands =
-    "Tensor? weight, Tensor? bias, Tensor? scale, Tensor? shift, bool rms";
-const std::string kOptions =
-    "Tensor? scale_table=None, Tensor? shift_table=None, Tensor? index=None";
-const std::string kGated = "(Tensor residual, Tensor x, Tensor? gate, " + kOperands;
-const std::string kGateOptions = "float gate_number=1.0, Tensor? gate_table=None, " + kOptions;
-
 const OpEntry kOps[] = {
     {"rmsnorm", "(Tensor input, Tensor? weight=None, float eps=1e-6) -> Tensor",
      TORCH_BOX(&rmsnorm)},
     {"rmsnorm_out", "(Tensor input, Tensor? weight, float eps, Tensor(a!) out) -> ()",
      TORCH_BOX(&rmsnorm_out)},
     {"fused_norm_scale_shift",
-     "(Tensor x, " + kOperands + ", float eps=1e-5, " + kOptions + ") -> Tensor", TORCH_BOX(&norm)},
+     "(Tensor x, " + kNormOperands + ", float eps=1e-5, " + kNormOptions + ") -> Tensor",
+     TORCH_BOX(&norm)},
     {"fused_norm_scale_shift_out",
-     "(Tensor x, " + kOperands + ", float eps, Tensor(a!) out, " + kOptions + ") -> ()",
+     "(Tensor x, " + kNormOperands + ", float eps, Tensor(a!) out, " + kNormOptions + ") -> ()",
      TORCH_BOX(&norm_out)},
     {"fused_scale_residual_norm_scale_shift",
-     kGated + ", float eps=1e-5, " + kGateOptions + ") -> (Tensor, Tensor)",
+     "(" + kGatedOperands + ", float eps=1e-5, " + kGateOptions + ") -> (Tensor, Tensor)",
      TORCH_BOX(&residual_norm)},
     {"fused_scale_residual_norm_scale_shift_out",
-     kGated + ", float eps, Tensor(a!) out, Tensor(b!) residual_out, " + kGateOptions + ") -> ()",
+     "(" + kGatedOperands + ", float eps, Tensor(a!) out, Tensor(b!) residual_out, " +
+         kGateOptions + ") -> ()",
      TORCH_BOX(&residual_norm_out)},
 };
 

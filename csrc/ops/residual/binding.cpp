@@ -1,5 +1,6 @@
-#include "binding/modulation.h"
+#include "binding/gradients.h"
 #include "binding/registry.h"
+#include "ops/residual/backward.h"
 #include "ops/residual/residual.h"
 
 namespace ditfuse {
@@ -22,33 +23,46 @@ void choose_dtypes(GatedResidual& op, const Call& call, const View& update, cons
   }
 }
 
+struct CheckedSum {
+  const View &residual, &update, &gate, &table;
+  ModulationRules rules;
+  ModulationLayouts gates;
+
+  CheckedSum(Call& call, const Tensor& residual_tensor, const Tensor& update_tensor,
+             const OptionalTensor& gate_tensor, const OptionalTensor& table_tensor,
+             const OptionalTensor& index)
+      : residual(call.floats("residual", residual_tensor)),
+        update(call.floats("update", update_tensor)),
+        gate(call.floats("gate", gate_tensor)),
+        table(call.floats("gate_table", table_tensor)),
+        rules(call, residual, call.integers("index", index), Matrix::kAmbiguous) {
+    call.require_same_shape(update, residual);
+    if (!residual.empty()) call.require_rows("residual", residual.rows());
+    if (gate.present() && table.present() && (gate.rank() == 0 || table.rank() == 0)) {
+      call.fail("gate and gate_table together must each have at least one axis, got []");
+    }
+    gates = rules.check(gate, table);
+    rules.require_index_used();
+  }
+};
+
 Tensor run(const Tensor& residual_tensor, const Tensor& update_tensor,
            const OptionalTensor& gate_tensor, const OptionalTensor& table_tensor,
            const OptionalTensor& index, const OptionalTensor& given) {
   Call call("residual_gate_add", "residual", residual_tensor);
-  const View& residual = call.floats("residual", residual_tensor);
-  const View& update = call.floats("update", update_tensor);
-  const View& gate = call.floats("gate", gate_tensor);
-  const View& table = call.floats("gate_table", table_tensor);
-  call.require_same_shape(update, residual);
-  if (!residual.empty()) call.require_rows("residual", residual.rows());
-  if (gate.present() && table.present() && (gate.rank() == 0 || table.rank() == 0)) {
-    call.fail("gate and gate_table together must each have at least one axis, got []");
-  }
-  ModulationRules rules(call, residual, call.integers("index", index), Matrix::kAmbiguous);
-  const ModulationLayouts layouts = rules.check(gate, table);
-  rules.require_index_used();
+  const CheckedSum sum(call, residual_tensor, update_tensor, gate_tensor, table_tensor, index);
+  const View &residual = sum.residual, &update = sum.update;
   Result out = call.result("out", given, residual, {&residual, &update});
   if (!residual.empty()) {
     GatedResidual op{};
     op.rows = residual.rows();
     op.width = residual.width();
-    choose_dtypes(op, call, update, gate, table);
+    choose_dtypes(op, call, update, sum.gate, sum.table);
     op.residual = call.operand(call.stream(residual, out));
     op.update = call.operand(call.stream(update, out));
     op.out = call.operand(out.layout);
-    op.gate = layouts.operands(call);
-    op.index = rules.index(call);
+    op.gate = sum.gates.operands(call);
+    op.index = sum.rules.index(call);
     call.run(op);
   }
   return std::move(out.tensor);
@@ -64,13 +78,42 @@ void gate_add_out(Tensor residual, Tensor update, OptionalTensor gate, Tensor ou
   run(residual, update, gate, gate_table, index, out);
 }
 
-const std::string kOperands = "(Tensor residual, Tensor update, Tensor? gate, ";
+// The residual's gradient is `grad` itself. Only its shape is used, and so is the update's unless
+// the gate's gradient is wanted.
+auto gate_add_backward(Tensor grad, int64_t wanted, Tensor residual, Tensor update,
+                       OptionalTensor gate, OptionalTensor gate_table, OptionalTensor index) {
+  Call call("residual_gate_add_backward", "residual", residual);
+  CheckedSum sum(call, residual, update, gate, gate_table, index);
+  const View& grad_sum = call.gradient("grad", grad, sum.residual);
+  Gradients gradients(call, wanted, sum.residual, {&sum.update, &sum.gate, &sum.table});
+  if (grad_sum.empty()) {
+    gradients.zero_all();
+    return gradients.take<3>();
+  }
+  GatedSumBackward op{};
+  op.width = grad_sum.width();
+  if (gradients.wants(sum.gate) || gradients.wants(sum.table)) {
+    op.update = call.operand(call.stream(sum.update));
+  }
+  op.grad_sum = call.operand(gradients.stream(grad_sum, sum.update));
+  op.grad_update = gradients.output(sum.update);
+  op.gate = sum.gates.operands(call);
+  op.index = sum.rules.index(call);
+  Passes passes(call, gradients, grad_sum.rows(), op.width);
+  passes.add_modulation(kGateTerm, sum.gate, sum.table, sum.rules);
+  passes.run(op, gradients.wants(sum.update));
+  return gradients.take<3>();
+}
+
+const std::string kOperands = "Tensor residual, Tensor update, Tensor? gate, ";
 const std::string kOptions = "Tensor? gate_table=None, Tensor? index=None)";
 
 const OpEntry kOps[] = {
-    {"residual_gate_add", kOperands + kOptions + " -> Tensor", TORCH_BOX(&gate_add)},
-    {"residual_gate_add_out", kOperands + "Tensor(a!) out, " + kOptions + " -> ()",
+    {"residual_gate_add", "(" + kOperands + kOptions + " -> Tensor", TORCH_BOX(&gate_add)},
+    {"residual_gate_add_out", "(" + kOperands + "Tensor(a!) out, " + kOptions + " -> ()",
      TORCH_BOX(&gate_add_out)},
+    {"residual_gate_add_backward", "(Tensor grad, int wanted, " + kOperands + kOptions + returns(3),
+     TORCH_BOX(&gate_add_backward)},
 };
 
 }  // namespace

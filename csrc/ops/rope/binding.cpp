@@ -1,6 +1,6 @@
-#include "binding/call.h"
+#include "binding/gradients.h"
 #include "binding/registry.h"
-#include "ops/rope/rope.h"
+#include "ops/rope/backward.h"
 
 namespace ditfuse {
 namespace {
@@ -11,6 +11,7 @@ struct SideViews {
   const View& x;
   const View& weight;
   const View& bias;
+  bool across_heads = false;
 };
 
 void check_heads(const Call& call, const View& q, const View& k, bool rotates) {
@@ -83,104 +84,172 @@ HeadOperand head_operand(Call& call, const Layout& layout) {
   return {call.operand(layout.without_axis(-2)), layout.axis(-2).step};
 }
 
-RopeSide side_operands(Call& call, const SideViews& views, bool across_heads, double eps,
-                       Result& out) {
-  const View& x = views.x;
-  if (x.empty()) return {};
-  const auto parameter = [&](const View& view) {
-    const int64_t head_step = across_heads && view.present() ? x.width() * view.axis(0).step : 0;
-    return HeadOperand{call.operand(view), head_step};
-  };
-  RopeSide side;
-  side.heads = static_cast<int>(x.size(-2));
-  side.tokens = x.rows() / side.heads;
-  side.across_heads = across_heads;
-  side.population = Population::of(x.width() * (across_heads ? side.heads : 1), eps);
-  side.x = head_operand(call, call.stream(x, out));
-  side.out = head_operand(call, out.layout);
-  side.weight = parameter(views.weight);
-  side.bias = parameter(views.bias);
-  return side;
-}
+struct Arguments {
+  const Tensor& q;
+  const Maybe &k, &q_weight, &k_weight, &cos, &sin;
+  std::optional<bool> rms;
+  bool interleaved;
+  double eps;
+  std::optional<int64_t> rotary_dim;
+  const Maybe &q_bias, &k_bias;
+};
 
-std::tuple<Tensor, Tensor> run(const Tensor& q_tensor, const Maybe& k_tensor, const Maybe& q_weight,
-                               const Maybe& k_weight, const Maybe& cos_tensor,
-                               const Maybe& sin_tensor, std::optional<bool> rms, bool interleaved,
-                               double eps, std::optional<int64_t> rotary_dim, const Maybe& q_bias,
-                               const Maybe& k_bias, const Maybe& given_q, const Maybe& given_k) {
-  Call call("qk_norm_rope", "q", q_tensor);
-  const auto used = [&](const char* name, const Maybe& tensor, bool side_present) -> const View& {
-    return call.floats(name, rms && side_present ? tensor : std::nullopt);
-  };
-  const bool has_k = k_tensor.has_value();
-  const SideViews q{call.floats("q", q_tensor), used("q_weight", q_weight, true),
-                    used("q_bias", q_bias, true)};
-  const SideViews k{call.floats("k", k_tensor), used("k_weight", k_weight, has_k),
-                    used("k_bias", k_bias, has_k)};
-  const View& cos = call.floats("cos", cos_tensor);
-  const View& sin = call.floats("sin", sin_tensor);
-  call.require_eps(eps);
-  if (rms == true && (q.bias.present() || k.bias.present())) {
-    call.fail(q.bias.present() ? "q_bias" : "k_bias", " needs the layer norm, got the RMS norm");
-  }
-  check_heads(call, q.x, k.x, cos.present());
-  const bool q_across = check_side(call, q);
-  const bool k_across = check_side(call, k);
-  const int64_t rotary_size = check_rotation(call, q.x, cos, sin, rotary_dim);
-  if (cos.present()) check_table(call, cos, q.x);
-  if (cos.present() && has_k) check_table(call, cos, k.x);
-  if (given_q && given_k.has_value() != has_k) {
-    call.fail("k_out must be given exactly when k is, got only ", has_k ? "k" : "k_out");
+class Checked {
+ public:
+  Checked(Call& call, const Arguments& a)
+      : q{call.floats("q", a.q), used(call, "q_weight", a.q_weight, a.rms.has_value()),
+          used(call, "q_bias", a.q_bias, a.rms.has_value())},
+        k{call.floats("k", a.k), used(call, "k_weight", a.k_weight, a.rms && a.k),
+          used(call, "k_bias", a.k_bias, a.rms && a.k)},
+        call_(call),
+        arguments_(a),
+        cos_(call.floats("cos", a.cos)),
+        sin_(call.floats("sin", a.sin)) {
+    call.require_eps(a.eps);
+    if (a.rms == true && (q.bias.present() || k.bias.present())) {
+      call.fail(q.bias.present() ? "q_bias" : "k_bias", " needs the layer norm, got the RMS norm");
+    }
+    check_heads(call, q.x, k.x, cos_.present());
+    q.across_heads = check_side(call, q);
+    k.across_heads = check_side(call, k);
+    rotary_size_ = check_rotation(call, q.x, cos_, sin_, a.rotary_dim);
+    if (cos_.present()) check_table(call, cos_, q.x);
+    if (cos_.present() && a.k) check_table(call, cos_, k.x);
   }
 
+  RopeSettings settings() const {
+    using Norm = RopeSettings::Norm;
+    const std::optional<bool> rms = arguments_.rms;
+    RopeSettings rope{};
+    rope.head_size = static_cast<int>(q.x.width());
+    rope.rotary_size = static_cast<int>(rotary_size_);
+    rope.norm = !rms ? Norm::kNone : *rms ? Norm::kRms : Norm::kLayer;
+    rope.interleaved = arguments_.interleaved;
+    if (rotary_size_ > 0) {
+      rope.table_per_pair = cos_.width() != rotary_size_;
+      rope.cos = head_operand(call_, check_table(call_, cos_, q.x));
+      rope.sin = head_operand(call_, check_table(call_, sin_, q.x));
+    }
+    return rope;
+  }
+
+  // Of a side that is not empty; `x` is its activation with dense rows.
+  RopeSide side(const SideViews& views, const Layout& x, const Layout* out) const {
+    const auto parameter = [&](const View& view) {
+      const bool steps = views.across_heads && view.present();
+      return HeadOperand{call_.operand(view), steps ? x.width() * view.axis(0).step : 0};
+    };
+    RopeSide side;
+    side.heads = static_cast<int>(x.size(-2));
+    side.tokens = x.rows() / side.heads;
+    side.across_heads = views.across_heads;
+    side.population =
+        Population::of(x.width() * (side.across_heads ? side.heads : 1), arguments_.eps);
+    side.x = head_operand(call_, x);
+    if (out) side.out = head_operand(call_, *out);
+    side.weight = parameter(views.weight);
+    side.bias = parameter(views.bias);
+    return side;
+  }
+
+  SideViews q, k;
+
+ private:
+  static const View& used(Call& call, const char* name, const Maybe& tensor, bool is_used) {
+    return call.floats(name, is_used ? tensor : std::nullopt);
+  }
+
+  Call& call_;
+  const Arguments& arguments_;
+  const View &cos_, &sin_;
+  int64_t rotary_size_;
+};
+
+std::tuple<Tensor, Tensor> run(const Arguments& a, const Maybe& given_q, const Maybe& given_k) {
+  Call call("qk_norm_rope", "q", a.q);
+  const Checked checked(call, a);
+  const SideViews &q = checked.q, &k = checked.k;
+  if (given_q && given_k.has_value() != a.k.has_value()) {
+    call.fail("k_out must be given exactly when k is, got only ", a.k ? "k" : "k_out");
+  }
   Result q_out = call.result("q_out", given_q, q.x, {&q.x});
   // A schema's results cannot be None, so an empty tensor stands for the absent k.
   Result k_out =
-      has_k ? call.result("k_out", given_k, k.x, {&k.x}) : call.result(q.x.dtype, {{0, 0}});
+      a.k ? call.result("k_out", given_k, k.x, {&k.x}) : call.result(q.x.dtype, {{0, 0}});
+  const auto side = [&](const SideViews& views, Result& out) {
+    if (out.layout.empty()) return RopeSide{};
+    return checked.side(views, call.stream(views.x, out), &out.layout);
+  };
   if (!q_out.layout.empty() || !k_out.layout.empty()) {
-    Rope rope{};
-    rope.sides[0] = side_operands(call, q, q_across, eps, q_out);
-    if (has_k) rope.sides[1] = side_operands(call, k, k_across, eps, k_out);
-    rope.head_size = static_cast<int>(q.x.width());
-    rope.rotary_size = static_cast<int>(rotary_size);
-    rope.norm = !rms ? Rope::Norm::kNone : *rms ? Rope::Norm::kRms : Rope::Norm::kLayer;
-    rope.interleaved = interleaved;
-    if (rotary_size > 0) {
-      rope.table_per_pair = cos.width() != rotary_size;
-      rope.cos = head_operand(call, check_table(call, cos, q.x));
-      rope.sin = head_operand(call, check_table(call, sin, q.x));
-    }
-    call.run(rope);
+    call.run(Rope{checked.settings(), {side(q, q_out), side(k, k_out)}});
   }
   return {q_out.tensor, k_out.tensor};
+}
+
+void run_side_backward(Call& call, const Checked& checked, const SideViews& views, const View& grad,
+                       Gradients& gradients) {
+  if (!grad.present() || views.x.empty())
+    return gradients.zero({&views.x, &views.weight, &views.bias});
+  const bool writes_input = gradients.wants(views.x);
+  const Layout incoming = gradients.stream(grad, views.x);
+  RopeBackward rope{checked.settings(), {}, head_operand(call, incoming)};
+  // Without a norm the input is not read, and need not even have been kept.
+  const Layout x = rope.norm == RopeSettings::Norm::kNone ? incoming : call.stream(views.x);
+  rope.side = checked.side(views, x, writes_input ? &gradients.of(views.x).layout : nullptr);
+  const int64_t width = x.width() * (views.across_heads ? rope.side.heads : 1);
+  Passes passes(call, gradients, rope.side.rows(), width);
+  passes.add_vector(kWeightTerm, views.weight);
+  passes.add_vector(kBiasTerm, views.bias);
+  passes.run(rope, writes_input);
+}
+
+auto rope_backward(Maybe grad_q, Maybe grad_k, int64_t wanted, Tensor q, Maybe k, Maybe q_weight,
+                   Maybe k_weight, Maybe cos, Maybe sin, std::optional<bool> rms, bool interleaved,
+                   double eps, std::optional<int64_t> rotary_dim, Maybe q_bias, Maybe k_bias) {
+  Call call("qk_norm_rope_backward", "q", q);
+  const Arguments a{q,   k,           q_weight, k_weight,   cos,    sin,
+                    rms, interleaved, eps,      rotary_dim, q_bias, k_bias};
+  const Checked c(call, a);
+  const View& for_q = call.gradient("grad_q", grad_q, c.q.x);
+  const View& for_k = call.gradient("grad_k", k ? grad_k : std::nullopt, c.k.x);
+  Gradients gradients(call, wanted, c.q.x,
+                      {&c.q.x, &c.k.x, &c.q.weight, &c.k.weight, &c.q.bias, &c.k.bias});
+  run_side_backward(call, c, c.q, for_q, gradients);
+  run_side_backward(call, c, c.k, for_k, gradients);
+  return gradients.take<6>();
 }
 
 std::tuple<Tensor, Tensor> rope(Tensor q, Maybe k, Maybe q_weight, Maybe k_weight, Maybe cos,
                                 Maybe sin, std::optional<bool> rms, bool interleaved, double eps,
                                 std::optional<int64_t> rotary_dim, Maybe q_bias, Maybe k_bias) {
-  return run(q, k, q_weight, k_weight, cos, sin, rms, interleaved, eps, rotary_dim, q_bias, k_bias,
-             {}, {});
+  return run(
+      {q, k, q_weight, k_weight, cos, sin, rms, interleaved, eps, rotary_dim, q_bias, k_bias}, {},
+      {});
 }
 
 void rope_out(Tensor q, Maybe k, Maybe q_weight, Maybe k_weight, Maybe cos, Maybe sin,
               std::optional<bool> rms, bool interleaved, double eps,
               std::optional<int64_t> rotary_dim, Maybe q_bias, Maybe k_bias, Tensor q_out,
               Maybe k_out) {
-  run(q, k, q_weight, k_weight, cos, sin, rms, interleaved, eps, rotary_dim, q_bias, k_bias, q_out,
-      k_out);
+  run({q, k, q_weight, k_weight, cos, sin, rms, interleaved, eps, rotary_dim, q_bias, k_bias},
+      q_out, k_out);
 }
 
 const std::string kOperands =
-    "(Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight, Tensor? cos, Tensor? sin, ";
+    "Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight, Tensor? cos, Tensor? sin, ";
+const std::string kOptions =
+    "bool? rms=True, bool interleaved=True, float eps=1e-6, int? rotary_dim=None, "
+    "Tensor? q_bias=None, Tensor? k_bias=None)";
 
 const OpEntry kOps[] = {
-    {"qk_norm_rope",
-     kOperands + "bool? rms=True, bool interleaved=True, float eps=1e-6, int? rotary_dim=None, "
-                 "Tensor? q_bias=None, Tensor? k_bias=None) -> (Tensor, Tensor)",
-     TORCH_BOX(&rope)},
+    {"qk_norm_rope", "(" + kOperands + kOptions + returns(2), TORCH_BOX(&rope)},
+    {"qk_norm_rope_backward",
+     "(Tensor? grad_q, Tensor? grad_k, int wanted, " + kOperands + kOptions + returns(6),
+     TORCH_BOX(&rope_backward)},
     {"qk_norm_rope_out",
-     kOperands + "bool? rms, bool interleaved, float eps, int? rotary_dim, Tensor? q_bias, "
-                 "Tensor? k_bias, Tensor(a!) q_out, Tensor(b!)? k_out) -> ()",
+     "(" + kOperands +
+         "bool? rms, bool interleaved, float eps, int? rotary_dim, Tensor? q_bias, "
+         "Tensor? k_bias, Tensor(a!) q_out, Tensor(b!)? k_out) -> ()",
      TORCH_BOX(&rope_out)},
 };
 

@@ -33,27 +33,6 @@ void launch_general(const Rope& rope, const Stream& stream) {
 // An empty side takes no part in choosing the kernel.
 const RopeSide& leading_side(const Rope& rope) { return rope.sides[rope.sides[0].rows() == 0]; }
 
-// Without a rotation either arrangement works, and this one has the wider loads.
-bool holds_neighbours(const Rope& rope) { return rope.interleaved || rope.rotary_size == 0; }
-
-bool is_complex_part(const HeadOperand& table) {
-  return table.tokens.dtype == DType::kFloat32 && table.tokens.column_step == 2 * sizeof(float);
-}
-
-TableForm table_form(const Rope& rope) {
-  if (!rope.table_per_pair) return TableForm::kPerChannel;
-  const bool complex = is_complex_part(rope.cos) && is_complex_part(rope.sin);
-  return complex ? TableForm::kComplex : TableForm::kPerPair;
-}
-
-bool same_strides(const HeadOperand& a, const HeadOperand& b) {
-  const Operand &x = a.tokens, &y = b.tokens;
-  for (int j = 0; j < Operand::kMaxJumps; ++j) {
-    if (x.jumps[j].bytes != y.jumps[j].bytes) return false;
-  }
-  return x.dtype == y.dtype && x.row_step == y.row_step && a.head_step == b.head_step;
-}
-
 // A token's heads are dealt evenly to as few teams as can hold them.
 int64_t group_count(const RopeSide& side) {
   return ceil_div(std::max(side.heads, 1), heads_per_thread(info(side.x.tokens.dtype).size));
@@ -61,40 +40,23 @@ int64_t group_count(const RopeSide& side) {
 
 bool fits_packed_kernel(const Rope& rope) {
   const RopeSide& lead = leading_side(rope);
-  const auto readable = [&](const HeadOperand& parameter) {
-    const Operand& own = parameter.tokens;
-    return !own.present() || (own.packs(kChannelsPerThread / 2) &&
-                              (own.dtype == lead.x.tokens.dtype || own.dtype == DType::kFloat32));
-  };
-  const int count = holds_neighbours(rope) ? kChannelsPerThread : kChannelsPerThread / 2;
   const int64_t lanes = rope.head_size / kChannelsPerThread;
-  for (const RopeSide& side : rope.sides) {
-    if (side.rows() == 0) continue;
+  return std::all_of(rope.sides, rope.sides + 2, [&](const RopeSide& side) {
+    if (side.rows() == 0) return true;
     const bool reducible =
         side.across_heads ? lanes * group_count(side) <= kMaxRopeThreads : lanes <= kWarp;
-    if (!reducible || side.across_heads != lead.across_heads || !readable(side.weight) ||
-        !readable(side.bias) ||
-        !packable(count, rope.head_size, {&lead.x.tokens, &side.x.tokens, &side.out.tokens})) {
-      return false;
-    }
-  }
-  return rope.head_size % kChannelsPerThread == 0 && rope.rotary_size % kChannelsPerThread == 0 &&
-         same_strides(rope.cos, rope.sin) &&
-         (table_form(rope) == TableForm::kComplex || (readable(rope.cos) && readable(rope.sin)));
+    return reducible && side.across_heads == lead.across_heads &&
+           suits_rope_threads(rope, side, {&lead.x.tokens, &side.x.tokens, &side.out.tokens});
+  });
 }
 
 template <class T, bool kInterleaved, bool kAcrossHeads>
 struct PackedRope {
-  static std::string name() {
-    return std::string(info(kDTypeOf<T>).name) + (kInterleaved ? "/neighbours" : "/halves") +
-           (kAcrossHeads ? "/token" : "/head");
-  }
+  static std::string name() { return packed_rope_name<T>(kInterleaved, kAcrossHeads); }
 
   static void run(const Rope& rope, const Stream& stream) {
     RopeGrid grid{};
-    grid.table_form = table_form(rope);
-    grid.cos_to_sin = reinterpret_cast<intptr_t>(rope.sin.tokens.data) -
-                      reinterpret_cast<intptr_t>(rope.cos.tokens.data);
+    grid.tables = RopeTables::of(rope);
     grid.lanes = rope.head_size / kChannelsPerThread;
     // Only a head's own statistic needs its lanes to be a power of two, for the shuffles.
     if (!kAcrossHeads && rope.norm != Rope::Norm::kNone) grid.lanes = round_lanes(grid.lanes);
@@ -121,15 +83,8 @@ struct PackedRope {
 
 void run_cuda(const Rope& rope, const Stream& stream) {
   if (!fits_packed_kernel(rope)) return launch_general(rope, stream);
-  const RopeSide& lead = leading_side(rope);
-  with_float_type(lead.x.tokens.dtype, [&](auto type) {
-    using T = decltype(type);
-    if (holds_neighbours(rope)) {
-      if (lead.across_heads) return PackedRope<T, true, true>::run(rope, stream);
-      return PackedRope<T, true, false>::run(rope, stream);
-    }
-    if (lead.across_heads) return PackedRope<T, false, true>::run(rope, stream);
-    return PackedRope<T, false, false>::run(rope, stream);
+  with_rope_thread(rope, leading_side(rope), [&](auto type, auto interleaved, auto across_heads) {
+    PackedRope<decltype(type), interleaved, across_heads>::run(rope, stream);
   });
 }
 

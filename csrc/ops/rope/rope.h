@@ -42,16 +42,40 @@ DITFUSE_SHARED void rotate(float& a, float& b, float cos_a, float sin_a, float c
   a = first;
 }
 
-struct Rope {
+// What q and k share.
+struct RopeSettings {
   enum class Norm : uint8_t { kNone, kRms, kLayer };
+  enum class Part : uint8_t { kFirsts, kSeconds, kUnrotated };
 
-  RopeSide sides[2];
   HeadOperand cos, sin;
   int head_size;
   int rotary_size;  // 0 without tables
   Norm norm;
   bool interleaved;
   bool table_per_pair;
+
+  // Picks some of a head's channels.
+  DITFUSE_SHARED Span channels(Part part, Span head) const {
+    if (part == Part::kUnrotated) return head.from(rotary_size);
+    if (part == Part::kSeconds) head = head.from(interleaved ? 1 : rotary_size / 2);
+    return interleaved ? head.every_other() : head;
+  }
+
+  // Calls f(i, cos_a, sin_a, cos_b, sin_b) for a tile of pairs.
+  template <class Tile, class F>
+  DITFUSE_SHARED void each_pair(const Tile& tile, uint32_t token, int head, F&& f) const {
+    const auto read = [&](const HeadOperand& table, Part part) {
+      const Span values = table.at(token, head);
+      return tile.fetch(table_per_pair ? values : channels(part, values));
+    };
+    const auto cos_a = read(cos, Part::kFirsts), sin_a = read(sin, Part::kFirsts);
+    const auto cos_b = read(cos, Part::kSeconds), sin_b = read(sin, Part::kSeconds);
+    tile.each([&](int i) { f(i, cos_a[i], sin_a[i], cos_b[i], sin_b[i]); });
+  }
+};
+
+struct Rope : RopeSettings {
+  RopeSide sides[2];
 
   static std::string name() { return "qk_norm_rope"; }
 
@@ -79,22 +103,15 @@ struct Rope {
   template <class Team>
   DITFUSE_SHARED void finish_head(Team& team, const RopeSide& side, uint32_t token, int head,
                                   const Statistics& statistics) const {
-    // Each of these picks some of a head's channels.
-    const auto firsts = [&](Span span) { return interleaved ? span.every_other() : span; };
-    const auto seconds = [&](Span span) {
-      return firsts(span.from(interleaved ? 1 : rotary_size / 2));
-    };
-    const auto unrotated = [&](Span span) { return span.from(rotary_size); };
-
-    const auto normalized = [&](const auto& tile, const auto& channels) {
-      auto values = tile.fetch(channels(side.x.at(token, head)));
+    const auto normalized = [&](const auto& tile, Part part) {
+      auto values = tile.fetch(channels(part, side.x.at(token, head)));
       tile.each([&](int i) { values[i] = statistics.normalize(values[i]); });
       if (side.weight.present()) {
-        const auto weights = tile.fetch(channels(side.weight.of_head(head)));
+        const auto weights = tile.fetch(channels(part, side.weight.of_head(head)));
         tile.each([&](int i) { values[i] *= weights[i]; });
       }
       if (side.bias.present()) {
-        const auto biases = tile.fetch(channels(side.bias.of_head(head)));
+        const auto biases = tile.fetch(channels(part, side.bias.of_head(head)));
         tile.each([&](int i) { values[i] += biases[i]; });
       }
       return values;
@@ -102,20 +119,14 @@ struct Rope {
 
     const Span out = side.out.at(token, head);
     team.each_tile(rotary_size / 2, [&](const auto& tile) {
-      auto a = normalized(tile, firsts);
-      auto b = normalized(tile, seconds);
-      const Span cosines = cos.at(token, head);
-      const Span sines = sin.at(token, head);
-      const auto cos_a = tile.fetch(table_per_pair ? cosines : firsts(cosines));
-      const auto sin_a = tile.fetch(table_per_pair ? sines : firsts(sines));
-      const auto cos_b = tile.fetch(table_per_pair ? cosines : seconds(cosines));
-      const auto sin_b = tile.fetch(table_per_pair ? sines : seconds(sines));
-      tile.each([&](int i) { rotate(a[i], b[i], cos_a[i], sin_a[i], cos_b[i], sin_b[i]); });
-      tile.store(firsts(out), a);
-      tile.store(seconds(out), b);
+      auto a = normalized(tile, Part::kFirsts);
+      auto b = normalized(tile, Part::kSeconds);
+      each_pair(tile, token, head, [&](int i, auto... tables) { rotate(a[i], b[i], tables...); });
+      tile.store(channels(Part::kFirsts, out), a);
+      tile.store(channels(Part::kSeconds, out), b);
     });
     team.each_tile(head_size - rotary_size, [&](const auto& tile) {
-      tile.store(unrotated(out), normalized(tile, unrotated));
+      tile.store(channels(Part::kUnrotated, out), normalized(tile, Part::kUnrotated));
     });
   }
 };

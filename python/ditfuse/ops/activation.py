@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from ditfuse import reference
+from ditfuse._backward import FIRST, BackwardOperator
 from ditfuse._checks import Checks, result_like
 from ditfuse._operator import Operator, OutOperator
 
@@ -42,6 +43,9 @@ _gelu = Operator(
     "gelu", _gelu_fake, lambda x, tanh: reference.gelu(x, approximate=_approximation(tanh))
 )
 _gelu_out = OutOperator(_gelu)
+BackwardOperator(_silu_mul, {"a": FIRST, "b": FIRST})
+BackwardOperator(_gelu_mul, {"a": FIRST, "b": FIRST})
+BackwardOperator(_gelu, {"x": FIRST})
 
 
 def silu_mul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:

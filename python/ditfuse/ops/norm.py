@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from ditfuse import reference
+from ditfuse._backward import BOTH, FIRST, Arguments, BackwardOperator
 from ditfuse._checks import Checks, result_like
 from ditfuse._operator import Operator, OutOperator
 from ditfuse._options import OutPair, complete_pair, is_rms, norm_name
@@ -11,6 +12,12 @@ Maybe = Tensor | None
 
 _PLAIN = "fused_norm_scale_shift"
 _GATED = "fused_scale_residual_norm_scale_shift"
+_PARAMETERS = dict.fromkeys(("weight", "bias", "scale", "shift"), FIRST)
+_TABLES = dict.fromkeys(("scale_table", "shift_table"), FIRST)
+
+
+def _ignored(arguments: Arguments) -> list[str]:
+    return ["bias"] if arguments["rms"] else []
 
 
 def _check_norm(op: str, name: str, x: Tensor, weight: Maybe, bias: Maybe, eps: float) -> Checks:
@@ -33,6 +40,7 @@ _rmsnorm = Operator(
     "rmsnorm", _rmsnorm_fake, lambda input, weight, eps: reference.rmsnorm(input, weight, eps=eps)
 )
 _rmsnorm_out = OutOperator(_rmsnorm)
+BackwardOperator(_rmsnorm, {"input": FIRST, "weight": FIRST})
 
 
 def rmsnorm(input: Tensor, weight: Maybe = None, *, eps: float = 1e-6, out: Maybe = None) -> Tensor:
@@ -66,6 +74,7 @@ def _plain_reference(
 
 _plain = Operator(_PLAIN, _plain_fake, _plain_reference)
 _plain_out = OutOperator(_plain)
+BackwardOperator(_plain, {"x": FIRST} | _PARAMETERS | _TABLES, ignored=_ignored)
 
 
 def fused_norm_scale_shift(
@@ -132,6 +141,11 @@ def _gated_reference(
 
 _gated = Operator(_GATED, _gated_fake, _gated_reference)
 _gated_out = OutOperator(_gated)
+BackwardOperator(
+    _gated,
+    {"residual": BOTH, "x": BOTH, "gate": BOTH} | _PARAMETERS | {"gate_table": BOTH} | _TABLES,
+    ignored=_ignored,
+)
 
 
 def fused_scale_residual_norm_scale_shift(

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from ditfuse import reference
+from ditfuse._backward import FIRST, Arguments, BackwardOperator
 from ditfuse._checks import Checks, result_like
 from ditfuse._operator import Operator, OutOperator
 
@@ -26,8 +27,18 @@ def _reference(
     return reference.residual_gate_add(residual, update, gate, gate_table=gate_table, index=index)
 
 
+def _unread(arguments: Arguments, wanted: set[str]) -> list[str]:
+    return ["residual"] if wanted & {"gate", "gate_table"} else ["residual", "update"]
+
+
 _add = Operator("residual_gate_add", _fake, _reference)
 _add_out = OutOperator(_add)
+BackwardOperator(
+    _add,
+    dict.fromkeys(("update", "gate", "gate_table"), FIRST),
+    unread=_unread,
+    identity="residual",
+)
 
 
 def residual_gate_add(

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from ditfuse import reference
+from ditfuse._backward import FIRST, SECOND, Arguments, BackwardOperator
 from ditfuse._checks import Checks, broadcasts, result_like, same_shape
 from ditfuse._operator import Operator, OutOperator
 from ditfuse._options import OutPair, complete_pair, is_rms, norm_name
@@ -99,8 +100,26 @@ def _reference(
     return q, q.new_empty(0) if k is None else k
 
 
+def _ignored(arguments: Arguments) -> list[str]:
+    sides = "qk" if arguments["rms"] is None else "k" if arguments["k"] is None else ""
+    return [f"{side}_{parameter}" for side in sides for parameter in ("weight", "bias")]
+
+
 _rope = Operator(_NAME, _fake, _reference)
 _rope_out = OutOperator(_rope)
+BackwardOperator(
+    _rope,
+    {
+        "q": FIRST,
+        "k": SECOND,
+        "q_weight": FIRST,
+        "k_weight": SECOND,
+        "q_bias": FIRST,
+        "k_bias": SECOND,
+    },
+    ignored=_ignored,
+    unread=lambda arguments, wanted: ["q", "k"] if arguments["rms"] is None else [],
+)
 
 
 def qk_norm_rope(

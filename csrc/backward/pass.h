@@ -1,0 +1,91 @@
+// One pass of a backward op over the rows, and where its parameters' gradients go.
+#pragma once
+
+#include <algorithm>
+
+#include "common/operand.h"
+
+namespace ditfuse {
+
+// What a row contributes to the gradient of each kind of parameter.
+enum Term : int { kGateTerm, kScaleTerm, kShiftTerm, kWeightTerm, kBiasTerm, kTermCount };
+
+// The order in which rows are visited. A segment is the rows that one row of a parameter served.
+// It is cut into items, by the index's choice and then into chunks that take its rows in turn. One
+// team sums one item, so no sum depends on timing.
+struct Walk {
+  uint32_t segments = 1;
+  uint32_t length = 1;  // rows a segment
+  uint32_t choices = 1;
+  uint32_t chunks = 1;
+  bool by_choice = false;
+  Divisor by_choices = Divisor::of(1);
+  Divisor by_chunks = Divisor::of(1);
+  // Of row numbers: row = starts.offset(segment) + steps.offset(position).
+  Operand starts, steps;
+
+  DITFUSE_SHARED uint32_t items() const { return segments * choices * chunks; }
+
+  // Shorter chunks would spend more on their partial sums than on their rows.
+  int64_t most_chunks() const { return ceil_div(length, 4); }
+};
+
+// New, contiguous rows.
+struct Target {
+  char* data = nullptr;
+  int64_t row_step = 0;
+  DType dtype = DType::kFloat32;
+
+  DITFUSE_SHARED bool present() const { return data != nullptr; }
+  DITFUSE_SHARED Span row(uint32_t r) const {
+    return {data + r * row_step, dtype == DType::kFloat32 ? 4 : 2, dtype};
+  }
+};
+
+struct Sum {
+  Target scratch;       // float32, for the item in progress
+  Target target;        // a row for each item: the scratch, or the gradient itself
+  int slot = 0;         // counts the pass's sums
+  bool scalar = false;  // summed over the columns too
+};
+
+struct Pass {
+  Walk walk;
+  int64_t width = 0;
+  int64_t scratch_rows = 0;
+  int sum_count = 0;
+  // With more segments than the scratch has rows, each is one item and its sum is the gradient.
+  bool direct = false;
+  // The last pass alone writes the activations' gradients, whose memory may hold a copy of an
+  // input.
+  bool last = false;
+  Target each_row[kShiftTerm + 1];  // for a parameter with a row for every token
+  Sum sums[kTermCount];
+
+  DITFUSE_SHARED bool wants(Term term) const {
+    return sums[term].target.present() || (term <= kShiftTerm && each_row[term].present());
+  }
+
+  // Whether the packed kernels, which write their own dtype or float32, can write every target.
+  bool writes_only(DType dtype) const {
+    const auto fits = [&](const Target& target) {
+      return target.dtype == dtype || target.dtype == DType::kFloat32;
+    };
+    return std::all_of(each_row, each_row + kShiftTerm + 1, fits) &&
+           std::all_of(sums, sums + kTermCount, [&](const Sum& sum) { return fits(sum.target); });
+  }
+
+  // Cuts the work for as many teams as can run at once, and returns how many to start.
+  int64_t share_among(int64_t teams) {
+    if (sum_count == 0) return walk.items();
+    teams = std::min(teams, scratch_rows);
+    if (!direct) {
+      const int64_t even = teams / (int64_t{walk.segments} * walk.choices);
+      walk.chunks = static_cast<uint32_t>(std::clamp<int64_t>(even, 1, walk.most_chunks()));
+      walk.by_chunks = Divisor::of(walk.chunks);
+    }
+    return std::min<int64_t>(teams, walk.items());
+  }
+};
+
+}  // namespace ditfuse

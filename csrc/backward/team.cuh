@@ -1,0 +1,89 @@
+// The CUDA threads that walk over rows together, and their running sums in shared memory.
+#pragma once
+
+#include "backward/engine.h"
+#include "backward/plan.h"
+#include "row/team.cuh"
+
+namespace ditfuse {
+
+// Sums over the blockDim.x threads of a row. Teams that share a warp may each be at another row.
+class PairReducer {
+ public:
+  using Total = float;
+
+  DITFUSE_DEVICE bool leads() const { return threadIdx.x == 0; }
+
+  DITFUSE_DEVICE void synchronize() const {
+    if (blockDim.x > kWarp) return __syncthreads();
+    __syncwarp(own_lanes());
+  }
+
+  DITFUSE_DEVICE Pair<float> sum(Pair<float> pair) {
+    __shared__ float2 warp_sums[2][kMaxWalkLanes / kWarp];
+    if (blockDim.x < kWarp) return shuffle(pair, own_lanes(), blockDim.x);
+    pair = shuffle(pair, 0xffffffffu, kWarp);
+    if (blockDim.x == kWarp) return pair;
+    // The two buffers take turns, so the next call's barrier also guards this one's.
+    float2* const sums = warp_sums[turn_ ^= 1];
+    if (threadIdx.x % kWarp == 0) sums[threadIdx.x / kWarp] = {pair.first, pair.second};
+    __syncthreads();
+    pair = {sums[0].x + sums[1].x, sums[0].y + sums[1].y};
+#pragma unroll 2
+    for (unsigned warp = 2; warp < blockDim.x / kWarp; ++warp) {
+      pair = {pair.first + sums[warp].x, pair.second + sums[warp].y};
+    }
+    return pair;
+  }
+
+ private:
+  static DITFUSE_DEVICE unsigned own_lanes() {
+    return 0xffffffffu >> (kWarp - blockDim.x) << (threadIdx.y * blockDim.x % kWarp);
+  }
+
+  static DITFUSE_DEVICE Pair<float> shuffle(Pair<float> pair, unsigned mask, int lanes) {
+    DITFUSE_UNROLL
+    for (int distance = 1; distance < kWarp; distance *= 2) {
+      if (distance >= lanes) break;
+      pair.first += __shfl_xor_sync(mask, pair.first, distance);
+      pair.second += __shfl_xor_sync(mask, pair.second, distance);
+    }
+    return pair;
+  }
+
+  int turn_ = 0;
+};
+
+// Costs no registers, however many sums a call asks for. Each thread has its own part.
+template <int kSize>
+class SharedStore {
+ public:
+  static constexpr int kSharedBytesPerThread = kSize * sizeof(float);
+
+  DITFUSE_DEVICE void begin(uint32_t) {}
+
+  template <class Tile>
+  DITFUSE_DEVICE void clear(const Tile&, const Sum& sum) const {
+    DITFUSE_UNROLL
+    for (int i = 0; i < kSize; i += 4) quad(sum, i) = {};
+  }
+
+  template <class Tile, class F>
+  DITFUSE_DEVICE void update(const Tile&, const Sum& sum, F&& f) const {
+    DITFUSE_UNROLL
+    for (int i = 0; i < kSize; i += 4) {
+      const float4 old = quad(sum, i);
+      quad(sum, i) = {f(i, old.x), f(i + 1, old.y), f(i + 2, old.z), f(i + 3, old.w)};
+    }
+  }
+
+ private:
+  // A warp's quads lie side by side, at offsets that the compiler can tell apart.
+  static DITFUSE_DEVICE float4& quad(const Sum& sum, int i) {
+    extern __shared__ float4 quads[];
+    const unsigned thread = (sum.slot * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+    return quads[thread / kWarp * (kWarp * kSize / 4) + thread % kWarp + i / 4 * kWarp];
+  }
+};
+
+}  // namespace ditfuse

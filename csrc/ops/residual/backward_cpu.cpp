@@ -1,0 +1,10 @@
+#include "backward/engine_cpu.h"
+#include "ops/residual/backward.h"
+
+namespace ditfuse {
+
+void run_cpu(const Backward<GatedSumBackward>& job) {
+  run_backward(GatedSumBackwardProgram{job.parameters, {}}, job.pass, job.totals);
+}
+
+}  // namespace ditfuse

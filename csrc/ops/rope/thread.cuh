@@ -1,0 +1,248 @@
+// A thread of the fast rotary kernels, which holds four pairs of a head's channels, and the
+// operands that such threads can take.
+#pragma once
+
+#include <algorithm>
+
+#include "common/pack.cuh"
+#include "ops/rope/rope.h"
+
+namespace ditfuse {
+
+inline constexpr int kChannelsPerThread = 8;
+
+// The parts of a complex64 table hold one value a pair, in every other float.
+enum class TableForm : uint8_t { kPerChannel, kPerPair, kComplex };
+
+struct RopeTables {
+  TableForm form;
+  int64_t cos_to_sin;  // bytes; the two tables have the same strides
+
+  static RopeTables of(const RopeSettings& rope) {
+    const Operand &cos = rope.cos.tokens, &sin = rope.sin.tokens;
+    const auto is_complex_part = [](const Operand& table) {
+      return table.dtype == DType::kFloat32 && table.column_step == 2 * sizeof(float);
+    };
+    const bool complex = is_complex_part(cos) && is_complex_part(sin);
+    const TableForm per_pair = complex ? TableForm::kComplex : TableForm::kPerPair;
+    return {rope.table_per_pair ? per_pair : TableForm::kPerChannel,
+            reinterpret_cast<intptr_t>(sin.data) - reinterpret_cast<intptr_t>(cos.data)};
+  }
+};
+
+template <class T, bool kInterleaved>
+class RopeThread {
+ public:
+  using Channels = Floats<kChannelsPerThread>;
+  static constexpr int kQuad = kChannelsPerThread / 2;
+
+  // The thread's channels are two quads: neighbours when interleaved, otherwise partners.
+  DITFUSE_DEVICE RopeThread(const RopeSettings& rope, int lane)
+      : first_pair_(lane * kQuad), rotates_(lane * kChannelsPerThread < rope.rotary_size) {
+    const int half = rope.rotary_size / 2;
+    low_ = kInterleaved ? lane * kChannelsPerThread : first_pair_ + (rotates_ ? 0 : half);
+    gap_ = rotates_ ? half : rope.head_size / 2 - half;
+  }
+
+  DITFUSE_DEVICE bool rotates() const { return rotates_; }
+
+  // Where load and store find this thread's channels of a head.
+  DITFUSE_DEVICE char* within(const Span& head) const { return head.data + low_ * sizeof(T); }
+
+  template <class F>
+  static DITFUSE_DEVICE void each(F&& f) {
+    DITFUSE_UNROLL
+    for (int i = 0; i < kChannelsPerThread; ++i) f(i);
+  }
+
+  // One head's channels as they lie in memory, in one vector where they are neighbours.
+  struct Head {
+    static constexpr int kCount = kInterleaved && sizeof(T) == 2 ? kChannelsPerThread : kQuad;
+    Pack<T, kCount> packs[kChannelsPerThread / kCount];
+    DITFUSE_DEVICE float operator[](int i) const { return packs[i / kCount][i % kCount]; }
+
+    // Makes the compiler widen the values again, and not keep them at twice the size.
+    DITFUSE_DEVICE void forget_widened() {
+      DITFUSE_UNROLL
+      for (auto& pack : packs) {
+        DITFUSE_UNROLL
+        for (uint32_t& word : pack.words) asm volatile("" : "+r"(word));
+      }
+    }
+  };
+
+  DITFUSE_DEVICE void load(const char* from, Head& head) const {
+    DITFUSE_UNROLL
+    for (int i = 0; i < kChannelsPerThread; i += Head::kCount) {
+      head.packs[i / Head::kCount].template load<Reuse::kOnce>(from + (i ? gap() : 0) * sizeof(T));
+    }
+  }
+
+  DITFUSE_DEVICE void store(char* to, const Channels& values) const {
+    DITFUSE_UNROLL
+    for (int i = 0; i < kChannelsPerThread; i += Head::kCount) {
+      Pack<T, Head::kCount>::store(to + (i ? gap() : 0) * sizeof(T), values.values + i);
+    }
+  }
+
+  DITFUSE_DEVICE void request(const char* from) const {
+    request_line(from);
+    if (!kInterleaved) request_line(from + gap() * sizeof(T));
+  }
+
+  DITFUSE_DEVICE void write_floats(char* head, const float* values) const {
+    Pack<float, kQuad>::store(head + low_ * sizeof(float), values);
+    Pack<float, kQuad>::store(head + (low_ + gap()) * sizeof(float), values + kQuad);
+  }
+
+  DITFUSE_DEVICE void read_channels(const Span& span, Channels& values) const {
+    with_parameter_type(span.dtype, [&](auto type) {
+      const Quads<decltype(type)> quads = read_quads<decltype(type)>(span.data);
+      each([&](int i) { values[i] = quads[i]; });
+    });
+  }
+
+  // Both tables are asked for before either is used, so that they cost one trip to memory.
+  DITFUSE_DEVICE void read_tables(const Span& span, const RopeTables& tables, Channels& cos,
+                                  Channels& sin) const {
+    const auto spread = [&](auto&& cosines, auto&& sines) {
+      DITFUSE_UNROLL
+      for (int pair = 0; pair < kQuad; ++pair) {
+        cos[first(pair)] = cos[second(pair)] = cosines(pair);
+        sin[first(pair)] = sin[second(pair)] = sines(pair);
+      }
+    };
+    if (tables.form == TableForm::kComplex) {
+      const char* const parts = span.data + first_pair_ * 8;
+      return spread(
+          [&](int pair) { return ditfuse::load<float>(parts + 8 * pair); },
+          [&](int pair) { return ditfuse::load<float>(parts + tables.cos_to_sin + 8 * pair); });
+    }
+    with_parameter_type(span.dtype, [&](auto type) {
+      using U = decltype(type);
+      if (tables.form == TableForm::kPerChannel) {
+        const Quads<U> cosines = read_quads<U>(span.data);
+        const Quads<U> sines = read_quads<U>(span.data + tables.cos_to_sin);
+        each([&](int i) { cos[i] = cosines[i], sin[i] = sines[i]; });
+      } else {
+        Pack<U, kQuad> cosines, sines;
+        const char* const pairs = span.data + first_pair_ * sizeof(U);
+        cosines.template load<Reuse::kOften>(pairs);
+        sines.template load<Reuse::kOften>(pairs + tables.cos_to_sin);
+        spread([&](int pair) { return cosines[pair]; }, [&](int pair) { return sines[pair]; });
+      }
+    });
+  }
+
+  // Calls f(a, b, cos_a, sin_a, cos_b, sin_b) for each pair.
+  template <class F>
+  static DITFUSE_DEVICE void each_pair(Channels& values, const Channels& cos, const Channels& sin,
+                                       F&& f) {
+    DITFUSE_UNROLL
+    for (int pair = 0; pair < kQuad; ++pair) {
+      const int a = first(pair), b = second(pair);
+      f(values[a], values[b], cos[a], sin[a], cos[b], sin[b]);
+    }
+  }
+
+ private:
+  static constexpr DITFUSE_DEVICE int first(int pair) { return kInterleaved ? 2 * pair : pair; }
+  static constexpr DITFUSE_DEVICE int second(int pair) {
+    return first(pair) + (kInterleaved ? 1 : kQuad);
+  }
+
+  template <class F>
+  static DITFUSE_DEVICE void with_parameter_type(DType dtype, F&& f) {
+    if (std::is_same_v<T, float> || dtype == DType::kFloat32) return f(float{});
+    f(T{});
+  }
+
+  template <class U>
+  struct Quads {
+    Pack<U, kQuad> low, high;
+    DITFUSE_DEVICE float operator[](int i) const { return i < kQuad ? low[i] : high[i - kQuad]; }
+  };
+
+  template <class U>
+  DITFUSE_DEVICE Quads<U> read_quads(const char* head) const {
+    Quads<U> quads;
+    const char* const low = head + low_ * sizeof(U);
+    quads.low.template load<Reuse::kOften>(low);
+    quads.high.template load<Reuse::kOften>(low + gap() * sizeof(U));
+    return quads;
+  }
+
+  DITFUSE_DEVICE uint32_t gap() const { return kInterleaved ? kQuad : gap_; }
+
+  uint32_t first_pair_;
+  bool rotates_;
+  uint32_t low_;  // the first quad's channel
+  uint32_t gap_;  // channels from there to the second
+};
+
+template <bool kValue>
+struct Constant {
+  constexpr DITFUSE_SHARED operator bool() const { return kValue; }
+};
+
+// What a statistic needs of a tile, for one head's channels.
+struct HeadTile {
+  bool live;
+
+  template <class F>
+  DITFUSE_DEVICE float sum(F&& f) const {
+    float total = 0.0f;
+    DITFUSE_UNROLL
+    for (int i = 0; i < kChannelsPerThread; ++i) total = f(i, total);
+    return live ? total : 0.0f;
+  }
+};
+
+// Without a rotation either arrangement works, and this one has the wider loads.
+inline bool holds_neighbours(const RopeSettings& rope) {
+  return rope.interleaved || rope.rotary_size == 0;
+}
+
+inline bool same_strides(const HeadOperand& a, const HeadOperand& b) {
+  const Operand &x = a.tokens, &y = b.tokens;
+  for (int j = 0; j < Operand::kMaxJumps; ++j) {
+    if (x.jumps[j].bytes != y.jumps[j].bytes) return false;
+  }
+  return x.dtype == y.dtype && x.row_step == y.row_step && a.head_step == b.head_step;
+}
+
+inline bool suits_rope_threads(const RopeSettings& rope, const RopeSide& side,
+                               std::initializer_list<const Operand*> streams) {
+  const auto readable = [&](const HeadOperand& parameter) {
+    const Operand& own = parameter.tokens;
+    return !own.present() || (own.packs(kChannelsPerThread / 2) &&
+                              (own.dtype == side.x.tokens.dtype || own.dtype == DType::kFloat32));
+  };
+  const int count = holds_neighbours(rope) ? kChannelsPerThread : kChannelsPerThread / 2;
+  const bool complex = RopeTables::of(rope).form == TableForm::kComplex;
+  return packable(count, rope.head_size, streams) && readable(side.weight) && readable(side.bias) &&
+         rope.head_size % kChannelsPerThread == 0 && rope.rotary_size % kChannelsPerThread == 0 &&
+         same_strides(rope.cos, rope.sin) &&
+         (complex || (readable(rope.cos) && readable(rope.sin)));
+}
+
+// Calls f with a value of the side's type, and with Constants for interleaved and across heads.
+template <class F>
+void with_rope_thread(const RopeSettings& rope, const RopeSide& side, F&& f) {
+  with_float_type(side.x.tokens.dtype, [&](auto type) {
+    const auto with_span = [&](auto interleaved) {
+      if (side.across_heads) return f(type, interleaved, Constant<true>{});
+      f(type, interleaved, Constant<false>{});
+    };
+    if (holds_neighbours(rope)) return with_span(Constant<true>{});
+    with_span(Constant<false>{});
+  });
+}
+
+template <class T>
+std::string packed_rope_name(bool interleaved, bool across_heads) {
+  return std::string(info(kDTypeOf<T>).name) + (interleaved ? "/neighbours" : "/halves") +
+         (across_heads ? "/token" : "/head");
+}
+
+}  // namespace ditfuse

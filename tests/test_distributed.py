@@ -1,0 +1,59 @@
+"""DTensor sharding rules, with two real ranks over gloo."""
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+
+import ditfuse.distributed  # noqa: F401
+from support.call import Maker, launches
+from support.cases import CASES, TOKENS, B
+from support.gradients import RESULTS, autograd, cotangents_for, native_operands
+from support.ranks import on_two_ranks
+
+
+def shard_every_case():
+    mesh = init_device_mesh("cpu", (2,))
+    for name, case in CASES.items():
+        for size in (B, TOKENS):  # 39 tokens make shards of 20 and 19
+            if name.startswith("patch") and size == TOKENS:
+                continue
+            torch.manual_seed(0)
+            # Shards of tokens need not end where frames do, so that case is gathered.
+            check(
+                case(Maker("cpu", torch.float32), TOKENS),
+                mesh,
+                size,
+                name == "norm-frames" and size == TOKENS,
+            )
+
+
+def check(call, mesh, size, communicates):
+    def spread(tensor):
+        placement = Shard(tensor.shape.index(size)) if size in tensor.shape else Replicate()
+        return distribute_tensor(tensor.contiguous(), mesh, [placement])
+
+    sharded, expected = call.map(spread), call.function()
+    with CommDebugMode() as messages, launches() as ran:
+        results = sharded.function()
+    assert ran and all(isinstance(result, DTensor) for result in results), call
+    assert communicates or messages.get_total_counts() == 0, call
+    assert communicates or all(r.placements == sharded.lead.placements for r in results), call
+    torch.testing.assert_close(
+        [result.full_tensor() for result in results], expected, msg=str(call)
+    )
+    if call.op not in RESULTS:
+        return
+
+    names, cotangents = native_operands(call), cotangents_for(call)
+    incoming = [spread(cotangent) for cotangent in cotangents]
+    with CommDebugMode() as messages, launches() as ran:
+        gradients = autograd(sharded, names, incoming)
+    assert any("backward" in variant for variant in ran), call
+    assert communicates or messages.get_total_counts() == 0, call
+    whole = {name: gradient.full_tensor() for name, gradient in gradients.items()}
+    torch.testing.assert_close(whole, autograd(call, names, cotangents), rtol=1e-4, atol=1e-4)
+
+
+def test_batch_and_token_shards_need_no_communication(tmp_path):
+    on_two_ranks(shard_every_case, tmp_path)
