@@ -15,7 +15,7 @@ from support.variants import (
     rope_calls,
     row_calls,
     row_plan,
-    walk_plans,
+    walk_plan,
 )
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -52,9 +52,9 @@ def test_both_sides_of_every_row_plan(device, dtype):
 @each_dtype
 def test_both_sides_of_every_backward_plan(device, dtype):
     step = 16 // dtype.itemsize
-    plans = partial(walk_plans, dtype=dtype)
+    plans = partial(walk_plan, dtype=dtype)
     packed = plan_boundaries(plans, range(step, 1600 * step, step))
-    assert {packs for width in packed for _, packs in plans(width)} == {0, 2, 3}
+    assert {plans(width)[1] for width in packed} == {0, 2, 3}
     odd = plan_boundaries(plans, range(1, 2200, 2))
     widths = [*packed, *odd, 2047, 2049] if device == "cuda" else [511, 512, 513, 1025]
     for width in widths:

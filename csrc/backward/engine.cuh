@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   const uint32_t number = blockIdx.x * blockDim.y + threadIdx.y;
   auto team = program.template team<Team>();
   wait_for_previous_kernel();
-  if (number < teams) walk_rows(program, pass, team, Store{}, number, teams);
+  if (number < teams) walk_items<Store>(program, pass, team, number, teams);
 }
 
 // False, with nothing launched, when the sums do not fit in shared memory.
@@ -26,9 +26,10 @@ bool launch_walk(const Program& program, Pass pass, const Totals& totals, int la
   const int per_block = rows_per_block(lanes);
   Block block{dim3(lanes, per_block)};
   block.shared_bytes = pass.sum_count * lanes * per_block * Store::kSharedBytesPerThread;
-  const int64_t resident = pass.sum_count ? resident_blocks(kernel, block) : 1;
+  const int64_t resident = resident_blocks(kernel, block);
   if (resident == 0) return false;
-  const int64_t teams = pass.share_among(resident * per_block);
+  pass.cut_for(resident * per_block);
+  const int64_t teams = teams_for<Store>(pass);
   launch(cuda_variant<Program, typename Team::Tile>, kernel, ceil_div(teams, per_block), block,
          stream, program, pass, static_cast<uint32_t>(teams));
   add_up_cuda(totals, pass.walk.items(), stream);
@@ -52,13 +53,13 @@ void launch_looping_walk(const Program& program, const Pass& pass, const Totals&
   launch_walk<Team, ScratchStore, kMaxStridedLanes>(program, pass, totals, lanes, stream);
 }
 
-// For a program that works on any tile, and has packable(count) and kMostHeld.
+// For a program that works on any tile, and has packable(count).
 template <class Program>
 void launch_backward(const Program& program, const Pass& pass, const Totals& totals, DType dtype,
                      const Stream& stream) {
   const int size = info(dtype).size;
   const bool packable = program.packable(kPackBytes / size) && pass.writes_only(dtype);
-  const RowPlan plan = plan_walk(pass.width, size, Program::kMostHeld, packable);
+  const RowPlan plan = plan_walk(pass.width, size, packable);
   bool launched = false;
   with_float_type(dtype, [&](auto type) {
     using T = decltype(type);
@@ -67,9 +68,7 @@ void launch_backward(const Program& program, const Pass& pass, const Totals& tot
       launched = launch_held_walk<decltype(team)>(program, pass, totals, plan.lanes, stream);
     };
     if (plan.packs == 2) hold(HoldingTeam<PackedTile<T, kCount, 2>, PairReducer>{});
-    if constexpr (3 * kCount <= Program::kMostHeld) {
-      if (plan.packs == 3) hold(HoldingTeam<PackedTile<T, kCount, 3>, PairReducer>{});
-    }
+    if (plan.packs == 3) hold(HoldingTeam<PackedTile<T, kCount, 3>, PairReducer>{});
   });
   if (!launched) launch_looping_walk<kWalkElements>(program, pass, totals, pass.width, stream);
 }

@@ -6,7 +6,7 @@
 //   look_ahead(team, row)                   a hint that the row comes next
 //   differentiate(team, sink, row, pick)    one row's work, which hands its terms to the sink
 // A Team supplies what the row engine's does, with sums of a Pair, and leads() and synchronize().
-// A Store keeps an item's running sums: begin(row), clear(tile, sum) and update(tile, sum, f).
+// A Store keeps an item's running sums: clear(tile, sum) and update(tile, sum, f).
 #pragma once
 
 #include "backward/pass.h"
@@ -43,7 +43,8 @@ class ScratchStore {
  public:
   static constexpr int kSharedBytesPerThread = 0;
 
-  DITFUSE_SHARED void begin(uint32_t row) { row_ = row; }
+  DITFUSE_SHARED explicit ScratchStore(uint32_t row) : row_(row) {}
+
   DITFUSE_SHARED Span span(const Sum& sum) const { return sum.scratch.row(row_); }
 
   template <class Tile>
@@ -60,7 +61,7 @@ class ScratchStore {
   }
 
  private:
-  uint32_t row_ = 0;
+  uint32_t row_;
 };
 
 template <class Store>
@@ -70,17 +71,20 @@ struct Sink {
 
   DITFUSE_SHARED bool wants(Term term) const { return pass.wants(term); }
 
-  template <Term kTerm, class Tile, class Values>
-  DITFUSE_SHARED void emit(const Tile& tile, uint32_t row, const Values& values) const {
+  // A row's term is the product of the two.
+  template <Term kTerm, class Tile, class Values, class Factors = Repeated>
+  DITFUSE_SHARED void emit(const Tile& tile, uint32_t row, const Values& values,
+                           const Factors& factors = {1.0f}) const {
     if constexpr (kTerm <= kShiftTerm) {
       if (pass.each_row[kTerm].present()) {
-        typename Tile::Values copy;
-        tile.each([&](int i) { copy[i] = values[i]; });
-        tile.write(pass.each_row[kTerm].row(row), copy);
+        typename Tile::Values term;
+        tile.each([&](int i) { term[i] = values[i] * factors[i]; });
+        tile.write(pass.each_row[kTerm].row(row), term);
       }
     }
     if (pass.sums[kTerm].target.present()) {
-      store.update(tile, pass.sums[kTerm], [&](int i, float sum) { return sum + values[i]; });
+      store.update(tile, pass.sums[kTerm],
+                   [&](int i, float sum) { return fmaf(values[i], factors[i], sum); });
     }
   }
 };
@@ -101,44 +105,58 @@ DITFUSE_SHARED void write_sum(Team& team, const Store& store, const Sum& sum, in
 }
 
 template <class Program, class Team, class Store>
-DITFUSE_SHARED void walk_rows(const Program& program, const Pass& pass, Team& team, Store store,
-                              uint32_t number, uint32_t teams) {
+DITFUSE_SHARED void walk_item(const Program& program, const Pass& pass, Team& team,
+                              const Store& store, uint32_t item) {
   const Walk& walk = pass.walk;
-  Sink<Store> sink{pass, store};
+  const Sink<Store> sink{pass, store};
   const auto each_sum = [&](auto&& f) {
     DITFUSE_DO_NOT_UNROLL
     for (int term = 0; term < kTermCount && pass.sum_count > 0; ++term) {
       if (pass.sums[term].target.present()) f(pass.sums[term]);
     }
   };
-  for (uint32_t item = number; item < walk.items(); item += teams) {
-    const uint32_t group = walk.by_chunks.divide(item);
-    const uint32_t segment = walk.by_choices.divide(group);
-    const int choice = static_cast<int>(group - segment * walk.choices);
-    const auto start = static_cast<uint32_t>(walk.starts.offset(segment));
-    const auto row_at = [&](uint32_t at) {
-      return start + static_cast<uint32_t>(walk.steps.offset(at));
-    };
+  const auto start = static_cast<uint32_t>(walk.starts.offset(walk.segment_of(item)));
+  const auto row_at = [&](uint32_t at) {
+    return start + static_cast<uint32_t>(walk.steps.offset(at));
+  };
 
-    sink.store.begin(pass.direct ? number : item);
-    each_sum([&](const Sum& sum) {
-      team.each_tile(pass.width, [&](const auto& tile) { sink.store.clear(tile, sum); });
-      team.synchronize();  // a program may share the columns out differently
-    });
-    for (uint32_t at = item - group * walk.chunks; at < walk.length; at += walk.chunks) {
-      const uint32_t row = row_at(at);
-      const int pick = program.pick(row);
-      // An index out of range is negative, and its row goes with the first choice.
-      if (walk.by_choice && (pick < 0 ? 0 : pick) != choice) continue;
-      if (at + walk.chunks < walk.length && !walk.by_choice) {
-        program.look_ahead(team, row_at(at + walk.chunks));
-      }
-      program.differentiate(team, sink, row, pick);
+  each_sum([&](const Sum& sum) {
+    team.each_tile(pass.width, [&](const auto& tile) { store.clear(tile, sum); });
+    team.synchronize();  // a program may share the columns out differently
+  });
+  for (uint32_t at = walk.chunk_of(item); at < walk.length; at += walk.chunks) {
+    const uint32_t row = row_at(at);
+    const int pick = program.pick(row);
+    // An index out of range is negative, and its row goes with the first choice.
+    if (walk.by_choice && (pick < 0 ? 0 : pick) != walk.choice_of(item)) continue;
+    if (at + walk.chunks < walk.length && !walk.by_choice) {
+      program.look_ahead(team, row_at(at + walk.chunks));
     }
-    each_sum([&](const Sum& sum) {
-      team.synchronize();
-      write_sum(team, sink.store, sum, pass.width, item);
-    });
+    program.differentiate(team, sink, row, pick);
+  }
+  each_sum([&](const Sum& sum) {
+    team.synchronize();
+    write_sum(team, store, sum, pass.width, item);
+  });
+}
+
+// A team for each item, unless each needs a row of the scratch and that has too few.
+template <class Store>
+int64_t teams_for(const Pass& pass) {
+  const int64_t items = pass.walk.items();
+  return std::is_same_v<Store, ScratchStore> && pass.direct ? std::min(items, pass.scratch_rows)
+                                                            : items;
+}
+
+template <class Store, class Program, class Team>
+DITFUSE_SHARED void walk_items(const Program& program, const Pass& pass, Team& team,
+                               uint32_t number, [[maybe_unused]] uint32_t teams) {
+  if constexpr (std::is_same_v<Store, ScratchStore>) {
+    for (uint32_t item = number; item < pass.walk.items(); item += teams) {
+      walk_item(program, pass, team, ScratchStore(number), item);
+    }
+  } else {
+    walk_item(program, pass, team, Store{}, number);
   }
 }
 

@@ -18,12 +18,13 @@ void run_backward(const Program& program, Pass pass, const Totals& totals) {
   // Not the number of threads, on which the sums' bits would then depend.
   constexpr int64_t kTeams = 128;
   cpu_variant<Program>.count_launch();
-  const int64_t teams = pass.share_among(kTeams);
+  pass.cut_for(kTeams);
+  const int64_t teams = teams_for<ScratchStore>(pass);
   const int64_t rows = int64_t{pass.walk.segments} * pass.walk.length;
   parallel_for(teams, ceil_div(rows, teams) * pass.width, [&](int64_t number) {
     CpuWalker team;
-    walk_rows(program, pass, team, ScratchStore{}, static_cast<uint32_t>(number),
-              static_cast<uint32_t>(teams));
+    walk_items<ScratchStore>(program, pass, team, static_cast<uint32_t>(number),
+                             static_cast<uint32_t>(teams));
   });
   add_up_cpu(totals, pass.walk.items());
 }

@@ -25,6 +25,15 @@ struct Walk {
   Operand starts, steps;
 
   DITFUSE_SHARED uint32_t items() const { return segments * choices * chunks; }
+  DITFUSE_SHARED uint32_t segment_of(uint32_t item) const {
+    return by_choices.divide(by_chunks.divide(item));
+  }
+  DITFUSE_SHARED int choice_of(uint32_t item) const {
+    return static_cast<int>(by_chunks.divide(item) - segment_of(item) * choices);
+  }
+  DITFUSE_SHARED uint32_t chunk_of(uint32_t item) const {
+    return item - by_chunks.divide(item) * chunks;
+  }
 
   // Shorter chunks would spend more on their partial sums than on their rows.
   int64_t most_chunks() const { return ceil_div(length, 4); }
@@ -75,16 +84,14 @@ struct Pass {
            std::all_of(sums, sums + kTermCount, [&](const Sum& sum) { return fits(sum.target); });
   }
 
-  // Cuts the work for as many teams as can run at once, and returns how many to start.
-  int64_t share_among(int64_t teams) {
-    if (sum_count == 0) return walk.items();
-    teams = std::min(teams, scratch_rows);
-    if (!direct) {
-      const int64_t even = teams / (int64_t{walk.segments} * walk.choices);
-      walk.chunks = static_cast<uint32_t>(std::clamp<int64_t>(even, 1, walk.most_chunks()));
-      walk.by_chunks = Divisor::of(walk.chunks);
-    }
-    return std::min<int64_t>(teams, walk.items());
+  // Cuts the segments into about as many items as there are teams to run at once.
+  void cut_for(int64_t teams) {
+    if (direct) return;
+    if (sum_count > 0) teams = std::min(teams, scratch_rows);
+    const int64_t even = teams / (int64_t{walk.segments} * walk.choices);
+    const int64_t most = sum_count > 0 ? walk.most_chunks() : walk.length;
+    walk.chunks = static_cast<uint32_t>(std::clamp<int64_t>(even, 1, most));
+    walk.by_chunks = Divisor::of(walk.chunks);
   }
 };
 

@@ -10,11 +10,11 @@ namespace ditfuse {
 
 struct Slopes {
   Statistics statistics{0.0f, 1.0f};
-  float mean = 0.0f;        // of u
-  float projection = 0.0f;  // mean(u n)
+  float offset = 0.0f;  // -mean(u) / deviation
+  float tilt = 0.0f;    // -mean(u n) / deviation
 
   DITFUSE_SHARED float input_gradient(float normalized, float gradient) const {
-    return fmaf(-normalized, projection, gradient - mean) * statistics.inverse_deviation;
+    return fmaf(normalized, tilt, fmaf(gradient, statistics.inverse_deviation, offset));
   }
 };
 
@@ -30,20 +30,19 @@ DITFUSE_SHARED Slopes measure_slopes(Team& team, const Population& population, b
     });
     return team.sum({static_cast<float>(total.first), static_cast<float>(total.second)});
   };
-  Slopes slopes;
-  float& mean = slopes.statistics.mean;
+  float mean = 0.0f, mean_gradient = 0.0f;
   if (centered) {
     const Pair<float> sums = sum([](float h, float part) { return part + h; },
                                  [](float, float u, float part) { return part + u; });
     mean = population.mean(sums.first);
-    slopes.mean = population.mean(sums.second);
+    mean_gradient = population.mean(sums.second);
   }
   const Pair<float> sums =
       sum([&](float h, float part) { return add_square(h, mean, part); },
           [&](float h, float u, float part) { return fmaf(h - mean, u, part); });
-  slopes.statistics.inverse_deviation = population.inverse_deviation(sums.first);
-  slopes.projection = sums.second * slopes.statistics.inverse_deviation * population.reciprocal;
-  return slopes;
+  const float inverse = population.inverse_deviation(sums.first);
+  const float projection = sums.second * inverse * population.reciprocal;
+  return {{mean, inverse}, -mean_gradient * inverse, -projection * inverse};
 }
 
 }  // namespace ditfuse

@@ -21,8 +21,8 @@ class PairReducer {
 
   DITFUSE_DEVICE Pair<float> sum(Pair<float> pair) {
     __shared__ float2 warp_sums[2][kMaxWalkLanes / kWarp];
-    if (blockDim.x < kWarp) return shuffle(pair, own_lanes(), blockDim.x);
-    pair = shuffle(pair, 0xffffffffu, kWarp);
+    if (blockDim.x < kWarp) return shuffle<kWarp / 2>(pair, own_lanes(), blockDim.x);
+    pair = shuffle<kWarp>(pair, 0xffffffffu, kWarp);
     if (blockDim.x == kWarp) return pair;
     // The two buffers take turns, so the next call's barrier also guards this one's.
     float2* const sums = warp_sums[turn_ ^= 1];
@@ -36,17 +36,24 @@ class PairReducer {
     return pair;
   }
 
+  // The same for a team that is known to lie within a warp, in far less code.
+  DITFUSE_DEVICE Pair<float> sum_in_warp(Pair<float> pair) const {
+    return shuffle<kWarp>(pair, own_lanes(), blockDim.x);
+  }
+
  private:
   static DITFUSE_DEVICE unsigned own_lanes() {
     return 0xffffffffu >> (kWarp - blockDim.x) << (threadIdx.y * blockDim.x % kWarp);
   }
 
+  // Without branches, each of which would make the warp check its mask again.
+  template <int kMostLanes>
   static DITFUSE_DEVICE Pair<float> shuffle(Pair<float> pair, unsigned mask, int lanes) {
     DITFUSE_UNROLL
-    for (int distance = 1; distance < kWarp; distance *= 2) {
-      if (distance >= lanes) break;
-      pair.first += __shfl_xor_sync(mask, pair.first, distance);
-      pair.second += __shfl_xor_sync(mask, pair.second, distance);
+    for (int distance = 1; distance < kMostLanes; distance *= 2) {
+      const float first = __shfl_xor_sync(mask, pair.first, distance & (lanes - 1));
+      const float second = __shfl_xor_sync(mask, pair.second, distance & (lanes - 1));
+      if (distance < lanes) pair = {pair.first + first, pair.second + second};
     }
     return pair;
   }
@@ -60,29 +67,29 @@ class SharedStore {
  public:
   static constexpr int kSharedBytesPerThread = kSize * sizeof(float);
 
-  DITFUSE_DEVICE void begin(uint32_t) {}
-
   template <class Tile>
   DITFUSE_DEVICE void clear(const Tile&, const Sum& sum) const {
+    float4* const own = first_quad(sum);
     DITFUSE_UNROLL
-    for (int i = 0; i < kSize; i += 4) quad(sum, i) = {};
+    for (int i = 0; i < kSize; i += 4) own[i / 4 * kWarp] = {};
   }
 
   template <class Tile, class F>
   DITFUSE_DEVICE void update(const Tile&, const Sum& sum, F&& f) const {
+    float4* const own = first_quad(sum);
     DITFUSE_UNROLL
     for (int i = 0; i < kSize; i += 4) {
-      const float4 old = quad(sum, i);
-      quad(sum, i) = {f(i, old.x), f(i + 1, old.y), f(i + 2, old.z), f(i + 3, old.w)};
+      const float4 old = own[i / 4 * kWarp];
+      own[i / 4 * kWarp] = {f(i, old.x), f(i + 1, old.y), f(i + 2, old.z), f(i + 3, old.w)};
     }
   }
 
  private:
   // A warp's quads lie side by side, at offsets that the compiler can tell apart.
-  static DITFUSE_DEVICE float4& quad(const Sum& sum, int i) {
+  static DITFUSE_DEVICE float4* first_quad(const Sum& sum) {
     extern __shared__ float4 quads[];
     const unsigned thread = (sum.slot * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
-    return quads[thread / kWarp * (kWarp * kSize / 4) + thread % kWarp + i / 4 * kWarp];
+    return quads + thread / kWarp * (kWarp * kSize / 4) + thread % kWarp;
   }
 };
 

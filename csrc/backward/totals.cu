@@ -5,8 +5,9 @@
 namespace ditfuse {
 namespace {
 
-constexpr int kThreads = 1024;
-constexpr int kMostSlices = 128;  // which leaves a block one sector of each partial row
+constexpr int kThreads = 512;
+constexpr int kMostSlices = 64;  // which leaves a block one sector of each partial row
+constexpr int kBatch = 20;       // loads that a thread has in flight
 
 // A block takes kThreads / slices elements of one gradient, and deals their partials to the slices.
 struct TotalsGrid {
@@ -36,16 +37,24 @@ __global__ void __launch_bounds__(kThreads)
   const uint32_t column = element % static_cast<uint32_t>(total.columns);
   const bool live = row < total.rows;
   wait_for_previous_kernel();
+  const char* from = total.partials.row(row * part.run + slice).from(column).data;
+  const int64_t step = total.partials.row_step * part.slices;
   float sum = 0.0f;
-#pragma unroll 8
-  for (uint32_t item = slice; live && item < part.run; item += part.slices) {
-    sum += load<float>(total.partials.row(row * part.run + item).from(column).data);
+  for (uint32_t item = slice; live && item < part.run; item += kBatch * part.slices) {
+    float partials[kBatch];
+    DITFUSE_UNROLL
+    for (int i = 0; i < kBatch; ++i, from += step) {
+      partials[i] = item + i * part.slices < part.run ? load<float>(from) : 0.0f;
+    }
+    DITFUSE_UNROLL
+    for (const float partial : partials) sum += partial;
   }
-  slice_sums[threadIdx.x] = sum;
-  __syncthreads();
+  for (uint32_t half = kThreads / 2; half >= elements; half /= 2) {
+    if (threadIdx.x >= half && threadIdx.x < 2 * half) slice_sums[threadIdx.x] = sum;
+    __syncthreads();
+    if (threadIdx.x < half) sum += slice_sums[threadIdx.x + half];
+  }
   if (slice != 0 || !live) return;
-  for (int other = 1; other < part.slices; ++other)
-    sum += slice_sums[other * elements + threadIdx.x];
   store_float(total.gradient.row(row).from(column).data, total.gradient.dtype, sum);
 }
 
@@ -59,7 +68,7 @@ void add_up_cuda(const Totals& totals, int64_t items, const Stream& stream) {
     const Total& total = totals.totals[t];
     const int64_t run = items / total.rows;
     int slices = 1;
-    while (slices < kMostSlices && slices * 16 < run) slices *= 2;
+    while (slices < kMostSlices && slices * 4 < run) slices *= 2;
     grid.parts[t] = {static_cast<uint32_t>(blocks), static_cast<uint32_t>(run), slices};
     blocks += ceil_div(total.rows * total.columns, kThreads / slices);
   }

@@ -120,14 +120,14 @@ std::vector<Passes::Planned> Passes::plan(bool writes_activations) {
   return passes;
 }
 
-// With no parameter to sum for, every row is an item of its own.
+// `finest` is null for a pass that sums nothing.
 Passes::Planned Passes::start(const Parameter* finest) const {
   Planned planned{finest, {}, {}};
   Pass& pass = planned.pass;
   Walk& walk = pass.walk;
   pass.width = width_;
-  walk.segments = static_cast<uint32_t>(rows_);
-  walk.starts.row_step = 1;
+  walk.length = static_cast<uint32_t>(rows_);
+  walk.steps.row_step = 1;
   if (!finest) return planned;
 
   const auto row_numbers = [&](bool kept) {

@@ -42,7 +42,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("plan_row", &plan_row, py::arg("width"), py::arg("element_size"),
         py::arg("packable") = true);
 
-  m.def("plan_walk", &plan_walk, py::arg("width"), py::arg("element_size"), py::arg("most_held"),
+  m.def("plan_walk", &plan_walk, py::arg("width"), py::arg("element_size"),
         py::arg("packable") = true);
 
   py::class_<MapPlan>(m, "MapPlan")

@@ -31,7 +31,7 @@ struct Modulation {
       if (!present()) return;
       typename Tile::Values sum;
       if (rows.present()) {
-        tile.visit(rows.row(row).offset(pick * pick_step),
+        tile.visit(picked(row, pick),
                    [&](const auto& values) { tile.each([&](int i) { sum[i] = values[i]; }); });
       } else {
         tile.each([&](int i) { sum[i] = -0.0f; });  // the one value that changes no addend
@@ -42,15 +42,19 @@ struct Modulation {
       }
       f(sum);
     } else if (rows.present()) {
-      tile.visit(rows.row(row).offset(pick * pick_step), f);
+      tile.visit(picked(row, pick), f);
     }
   }
 
   // Visits the rows and then the table, for a caller that is linear in their sum.
   template <class Tile, class F>
-  DITFUSE_SHARED void visit_each(const Tile& tile, uint32_t row, int pick, F&& f) const {
-    if (rows.present()) tile.visit(rows.row(row).offset(pick * pick_step), f);
+  DITFUSE_SHARED void visit_parts(const Tile& tile, uint32_t row, int pick, F&& f) const {
+    if (rows.present() && pick != RowIndex::kOutOfRange) tile.visit(picked(row, pick), f);
     if (table.present()) tile.visit(table.row(row), f);
+  }
+
+  DITFUSE_SHARED Span picked(uint32_t row, int pick) const {
+    return rows.row(row).offset(pick * pick_step);
   }
 
   DITFUSE_SHARED bool present() const { return rows.present() || table.present(); }

@@ -60,6 +60,12 @@ struct Pack {
     }
   }
 
+  // Makes the compiler widen the values again, and not keep them at twice the size.
+  DITFUSE_DEVICE void forget_widened() {
+    DITFUSE_UNROLL
+    for (uint32_t& word : words) asm volatile("" : "+r"(word));
+  }
+
   // Rounds and writes values[0] to values[kCount - 1].
   static DITFUSE_DEVICE void store(char* address, const float* values) {
     static_assert(kWords <= 4);
@@ -80,6 +86,19 @@ struct Pack {
       asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(from[0]),
                    "r"(from[1]), "r"(from[2]), "r"(from[3]));
     }
+  }
+};
+
+// Several of them, indexed as one run.
+template <class T, int kCount, int kPacks>
+struct Packs {
+  Pack<T, kCount> packs[kPacks];
+
+  DITFUSE_DEVICE float operator[](int i) const { return packs[i / kCount][i % kCount]; }
+
+  DITFUSE_DEVICE void forget_widened() {
+    DITFUSE_UNROLL
+    for (auto& pack : packs) pack.forget_widened();
   }
 };
 

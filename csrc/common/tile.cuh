@@ -70,20 +70,9 @@ template <class T, int kCount, int kPacks>
 class PackedTile : public TileShape<kCount, kPacks> {
   using Shape = TileShape<kCount, kPacks>;
 
-  template <class U>
-  struct Packs {
-    Pack<U, kCount> packs[kPacks];
-    DITFUSE_DEVICE float operator[](int i) const { return packs[i / kCount][i % kCount]; }
-  };
-
-  struct Repeated {
-    float value;
-    DITFUSE_DEVICE float operator[](int) const { return value; }
-  };
-
   template <class U, Reuse kReuse>
-  DITFUSE_DEVICE Packs<U> read(const Span& span) const {
-    Packs<U> result;
+  DITFUSE_DEVICE Packs<U, kCount, kPacks> read(const Span& span) const {
+    Packs<U, kCount, kPacks> result;
     this->each_address(span.data, sizeof(U), [&](int pack, const char* address) {
       result.packs[pack].template load<kReuse>(address);
     });
@@ -98,7 +87,9 @@ class PackedTile : public TileShape<kCount, kPacks> {
            std::to_string(kCount * sizeof(T)) + "B";
   }
 
-  DITFUSE_DEVICE Packs<T> fetch(const Span& span) const { return read<T, Reuse::kOnce>(span); }
+  DITFUSE_DEVICE Packs<T, kCount, kPacks> fetch(const Span& span) const {
+    return read<T, Reuse::kOnce>(span);
+  }
 
   // The branch is uniform, and saves compiling a kernel for each mix of dtypes.
   template <class F>

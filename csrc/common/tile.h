@@ -23,20 +23,23 @@ struct Floats {
 
   DITFUSE_SHARED float& operator[](int i) { return values[i]; }
   DITFUSE_SHARED float operator[](int i) const { return values[i]; }
+  DITFUSE_SHARED void forget_widened() {}  // as Packs does
 };
 
-// Indexed like Values, but computed as it is read.
+// One value, indexed like Values.
+struct Repeated {
+  float value;
+
+  DITFUSE_SHARED float operator[](int) const { return value; }
+};
+
+// Indexed like Values, and computed as it is read.
 template <class F>
 struct Lazy {
   F f;
 
   DITFUSE_SHARED float operator[](int i) const { return f(i); }
 };
-
-template <class F>
-DITFUSE_SHARED Lazy<F> lazy(F f) {
-  return {f};
-}
 
 // Rounds in place, for ops that must round where eager PyTorch does.
 template <class Tile>

@@ -20,10 +20,9 @@ def row_plan(width, dtype, packable=True):
     return plan.lanes, plan.packs
 
 
-def walk_plans(width, dtype):
-    """The backward plans with and without a residual."""
-    plans = (_C.plan_walk(width, dtype.itemsize, held) for held in (16, 24))
-    return [(plan.lanes, plan.packs) for plan in plans]
+def walk_plan(width, dtype):
+    plan = _C.plan_walk(width, dtype.itemsize)
+    return plan.lanes, plan.packs
 
 
 def row_calls(make, width, rows=3):
@@ -64,7 +63,7 @@ def every_variant(device):
             yield from row_calls(make, packs * per_pack)
         for width in (65, 5001):
             yield from row_calls(make, width)
-        for width in (7, 12, 16, 1536, 4100, 4104):
+        for width in (7, 12, 16, 768, 4100, 4104):
             yield from map_calls(make, width)
         for size in (6, 72, 128):
             yield from rope_calls(make, size)

@@ -27,8 +27,6 @@ struct NormBackward {
 
 template <bool kResidual>
 struct NormBackwardProgram : NormBackward, AnyTeam {
-  static constexpr int kMostHeld = kResidual ? 16 : 24;
-
   static std::string name() { return kResidual ? "residual_norm_backward" : "norm_backward"; }
 
   DITFUSE_SHARED int pick(uint32_t row) const { return sum.index.pick(row); }
@@ -42,7 +40,6 @@ struct NormBackwardProgram : NormBackward, AnyTeam {
   template <class Team, class Sink>
   DITFUSE_SHARED void differentiate(Team& team, const Sink& sink, uint32_t row, int pick) const {
     using Tile = typename Team::Tile;
-    const bool valid = pick != RowIndex::kOutOfRange;
     typename Tile::Values h, u;
     decltype(std::declval<Tile>().fetch(Span{})) g;
     const auto load = [&](const Tile& tile) {
@@ -50,22 +47,22 @@ struct NormBackwardProgram : NormBackward, AnyTeam {
       if constexpr (kResidual) {
         const auto residuals = tile.fetch(residual.row(row));
         g = tile.fetch(grad_y.row(row));
-        sum.visit_gate(tile, row, pick, [&](auto&& gate) {
-          tile.each([&](int i) { h[i] = fmaf(gate(i), xs[i], residuals[i]); });
-        });
+        tile.each([&](int i) { h[i] = residuals[i]; });
+        sum.add_gated(tile, row, pick, xs, h);
       } else {
         g = tile.fetch(grad_y.row(row));
         tile.each([&](int i) { h[i] = xs[i]; });
       }
       undo_scale(tile, row, pick, g, u);
       multiply_by_weight(tile, u);
+      g.forget_widened();
     };
     HeldRow<Team> held(team, sum.width, load);
 
     Slopes slopes = measure_slopes(team, population, layer_norm, [&](auto&& f) {
       held.sweep(load, [&](const Tile& tile) { f(tile, h, u); });
     });
-    if (!valid) slopes.statistics.inverse_deviation = NAN;
+    if (pick == RowIndex::kOutOfRange) slopes.statistics.inverse_deviation = NAN;
 
     held.sweep(load, [&](const Tile& tile) {
       tile.each([&](int i) {
@@ -77,11 +74,12 @@ struct NormBackwardProgram : NormBackward, AnyTeam {
           const auto other = tile.fetch(sum.grad_sum.row(row));
           tile.each([&](int i) { u[i] += other[i]; });
         }
+        emit_terms(tile, sink, row, pick, g, h);
         sum.distribute(tile, sink, row, pick, u);
-      } else if (sink.pass.last && sum.grad_update.present()) {
-        tile.store(sum.grad_update.row(row), u);
+      } else {
+        if (sink.pass.last && sum.grad_update.present()) tile.store(sum.grad_update.row(row), u);
+        emit_terms(tile, sink, row, pick, g, h);
       }
-      emit_terms(tile, sink, row, pick, g, h, u);
     });
   }
 
@@ -89,9 +87,15 @@ struct NormBackwardProgram : NormBackward, AnyTeam {
   template <class Tile, class Fetched>
   DITFUSE_SHARED void undo_scale(const Tile& tile, uint32_t row, int pick, const Fetched& g,
                                  typename Tile::Values& result) const {
-    tile.each([&](int i) { result[i] = g[i]; });
-    if (pick == RowIndex::kOutOfRange) return;
-    scale.visit_each(tile, row, pick, [&](const auto& s) {
+    if (pick != RowIndex::kOutOfRange && scale.rows.present()) {
+      tile.visit(scale.picked(row, pick), [&](const auto& s) {
+        tile.each([&](int i) { result[i] = fmaf(g[i], s[i], g[i]); });
+      });
+    } else {
+      tile.each([&](int i) { result[i] = g[i]; });
+    }
+    if (!scale.table.present()) return;
+    tile.visit(scale.table.row(row), [&](const auto& s) {
       tile.each([&](int i) { result[i] = fmaf(g[i], s[i], result[i]); });
     });
   }
@@ -103,16 +107,21 @@ struct NormBackwardProgram : NormBackward, AnyTeam {
                [&](const auto& w) { tile.each([&](int i) { values[i] *= w[i]; }); });
   }
 
+  // Overwrites `normalized`. The parts of 1 + scale are summed one by one, which takes no
+  // registers.
   template <class Tile, class Sink, class Fetched>
   DITFUSE_SHARED void emit_terms(const Tile& tile, const Sink& sink, uint32_t row, int pick,
-                                 const Fetched& g, typename Tile::Values& normalized,
-                                 typename Tile::Values& term) const {
+                                 Fetched& g, typename Tile::Values& normalized) const {
     sink.template emit<kShiftTerm>(tile, row, g);
     if (sink.wants(kWeightTerm) || sink.wants(kBiasTerm)) {
-      undo_scale(tile, row, pick, g, term);
-      sink.template emit<kBiasTerm>(tile, row, term);
-      tile.each([&](int i) { term[i] *= normalized[i]; });
-      sink.template emit<kWeightTerm>(tile, row, term);
+      const auto emit = [&](const auto& part) {
+        g.forget_widened();
+        const auto scaled = [&](int i) { return g[i] * part[i]; };
+        sink.template emit<kBiasTerm>(tile, row, g, part);
+        sink.template emit<kWeightTerm>(tile, row, normalized, Lazy<decltype(scaled)>{scaled});
+      };
+      emit(Repeated{1.0f});
+      scale.visit_parts(tile, row, pick, emit);
     }
     if (!sink.wants(kScaleTerm)) return;
     multiply_by_weight(tile, normalized);
@@ -120,8 +129,8 @@ struct NormBackwardProgram : NormBackward, AnyTeam {
       tile.visit(bias.first_row(),
                  [&](const auto& b) { tile.each([&](int i) { normalized[i] += b[i]; }); });
     }
-    tile.each([&](int i) { normalized[i] *= g[i]; });
-    sink.template emit<kScaleTerm>(tile, row, normalized);
+    g.forget_widened();
+    sink.template emit<kScaleTerm>(tile, row, normalized, g);
   }
 };
 

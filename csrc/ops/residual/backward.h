@@ -23,37 +23,37 @@ struct GatedSumBackward {
                              {&gate.rows, &gate.table});
   }
 
-  // Calls f with a function that gives each column's gate.
-  template <class Tile, class F>
-  DITFUSE_SHARED void visit_gate(const Tile& tile, uint32_t row, int pick, F&& f) const {
+  // sum += gate * values, a part of the gate at a time, which needs the fewest registers.
+  template <class Tile, class Factors>
+  DITFUSE_SHARED void add_gated(const Tile& tile, uint32_t row, int pick, const Factors& values,
+                                typename Tile::Values& sum) const {
+    const auto add = [&](const auto& part) {
+      tile.each([&](int i) { sum[i] = fmaf(part[i], values[i], sum[i]); });
+    };
     if (pick == RowIndex::kOutOfRange || !gate.present()) {
-      const float number = pick == RowIndex::kOutOfRange ? NAN : gate_number;
-      return f([&](int) { return number; });
+      return add(Repeated{pick == RowIndex::kOutOfRange ? NAN : gate_number});
     }
-    gate.visit<true>(tile, row, pick, [&](const auto& g) { f([&](int i) { return g[i]; }); });
+    gate.visit_parts(tile, row, pick, add);
   }
 
-  // Passes on the sum's gradient, and overwrites it.
+  // Passes on the sum's gradient.
   template <class Tile, class Sink>
   DITFUSE_SHARED void distribute(const Tile& tile, const Sink& sink, uint32_t row, int pick,
-                                 typename Tile::Values& gradient) const {
+                                 const typename Tile::Values& gradient) const {
     if (sink.wants(kGateTerm)) {
-      const auto updates = tile.fetch(update.row(row));
-      sink.template emit<kGateTerm>(tile, row,
-                                    lazy([&](int i) { return gradient[i] * updates[i]; }));
+      sink.template emit<kGateTerm>(tile, row, gradient, tile.fetch(update.row(row)));
     }
     if (!sink.pass.last) return;
     if (grad_residual.present()) tile.store(grad_residual.row(row), gradient);
     if (!grad_update.present()) return;
-    visit_gate(tile, row, pick,
-               [&](auto&& gate) { tile.each([&](int i) { gradient[i] *= gate(i); }); });
-    tile.store(grad_update.row(row), gradient);
+    typename Tile::Values gated;
+    tile.each([&](int i) { gated[i] = 0.0f; });
+    add_gated(tile, row, pick, gradient, gated);
+    tile.store(grad_update.row(row), gated);
   }
 };
 
 struct GatedSumBackwardProgram : GatedSumBackward, AnyTeam {
-  static constexpr int kMostHeld = 24;
-
   static std::string name() { return "gated_residual_backward"; }
 
   DITFUSE_SHARED int pick(uint32_t row) const { return index.pick(row); }

@@ -11,14 +11,12 @@ bool launch_packed(const Backward<RopeBackward>& job, const Stream& stream) {
   const int64_t head_lanes = rope.head_size / kChannelsPerThread;
   const int64_t groups = ceil_div(rope.side.heads, Program::kHeads);
   const int64_t lanes = round_lanes(head_lanes * (kAcrossHeads ? groups : 1));
-  if (lanes > kMaxWalkLanes) return false;
+  if (lanes > (kAcrossHeads ? kMaxWalkLanes : kWarp)) return false;
   const Program program{rope, RopeTables::of(rope), static_cast<uint32_t>(groups),
                         Divisor::of(groups), Divisor::of(head_lanes)};
   // The walk was planned over heads, and goes over groups of them.
   Pass pass = job.pass;
-  if (!kAcrossHeads) {
-    (pass.sum_count ? pass.walk.length : pass.walk.segments) = rope.side.tokens * groups;
-  }
+  if (!kAcrossHeads) pass.walk.length = rope.side.tokens * groups;
   using Team = RopeTeam<typename Program::Tile>;
   return launch_held_walk<Team>(program, pass, job.totals, lanes, stream);
 }

@@ -48,6 +48,10 @@ struct RopeTeam : PairReducer {
   using Tile = TileType;
   Tile tile;
 
+  DITFUSE_DEVICE Pair<float> sum(Pair<float> pair) {
+    return Tile::kSize == kChannelsPerThread ? sum_in_warp(pair) : PairReducer::sum(pair);
+  }
+
   template <class F>
   DITFUSE_DEVICE void each_tile(int64_t, F&& f) const {
     f(tile);
@@ -84,6 +88,9 @@ struct PackedRopeBackward : RopeBackward {
         if (h < place.live_heads) team.tile.thread.request(from);
       }
     }
+    if (team.tile.thread.rotates() && place.live_heads > 0) {
+      team.tile.thread.request_tables(cos.at(place.token, place.first_head), tables);
+    }
   }
 
   template <class Team, class Sink>
@@ -96,21 +103,28 @@ struct PackedRopeBackward : RopeBackward {
     if (normed) load_heads(thread, side.x, place, inputs);
 
     Channels cos = {}, sin = {}, weight = {{1, 1, 1, 1, 1, 1, 1, 1}};
+    const auto read_tables = [&](int h) {
+      if (!thread.rotates() || h >= place.live_heads) return;
+      thread.read_tables(this->cos.at(place.token, place.first_head + h), tables, cos, sin);
+    };
+    const auto read_weight = [&](int h) {
+      if (!side.weight.present() || h >= place.live_heads) return;
+      thread.read_channels(side.weight.of_head(place.first_head + h), weight);
+    };
+    // Before any head is used, so that everything arrives in one trip to memory.
+    read_tables(0);
+    if (!kAcrossHeads) read_weight(0);
+
     const auto unrotated = [&](int h) {
+      if (h > 0 && this->cos.head_step != 0) read_tables(h);
       Channels g;
       Thread::each([&](int i) { g[i] = incoming[h][i]; });
-      if (thread.rotates() && h < place.live_heads) {
-        if (h == 0 || this->cos.head_step != 0) {
-          thread.read_tables(this->cos.at(place.token, place.first_head + h), tables, cos, sin);
-        }
+      if (thread.rotates())
         thread.each_pair(g, cos, sin, [](auto&&... pair) { rotate_back(pair...); });
-      }
       return g;
     };
     const auto weighted = [&](int h, Channels g) {
-      if (side.weight.present() && (kAcrossHeads || h == 0) && h < place.live_heads) {
-        thread.read_channels(side.weight.of_head(place.first_head + h), weight);
-      }
+      if (kAcrossHeads) read_weight(h);
       Thread::each([&](int i) { g[i] *= weight[i]; });
       return g;
     };

@@ -56,38 +56,35 @@ class RopeThread {
   }
 
   // One head's channels as they lie in memory, in one vector where they are neighbours.
-  struct Head {
-    static constexpr int kCount = kInterleaved && sizeof(T) == 2 ? kChannelsPerThread : kQuad;
-    Pack<T, kCount> packs[kChannelsPerThread / kCount];
-    DITFUSE_DEVICE float operator[](int i) const { return packs[i / kCount][i % kCount]; }
-
-    // Makes the compiler widen the values again, and not keep them at twice the size.
-    DITFUSE_DEVICE void forget_widened() {
-      DITFUSE_UNROLL
-      for (auto& pack : packs) {
-        DITFUSE_UNROLL
-        for (uint32_t& word : pack.words) asm volatile("" : "+r"(word));
-      }
-    }
-  };
+  static constexpr int kRun = kInterleaved && sizeof(T) == 2 ? kChannelsPerThread : kQuad;
+  using Head = Packs<T, kRun, kChannelsPerThread / kRun>;
 
   DITFUSE_DEVICE void load(const char* from, Head& head) const {
+    // The two halves of a head share a sector when they are not multiples of 32 bytes.
+    constexpr Reuse kReuse = kInterleaved ? Reuse::kOnce : Reuse::kOften;
     DITFUSE_UNROLL
-    for (int i = 0; i < kChannelsPerThread; i += Head::kCount) {
-      head.packs[i / Head::kCount].template load<Reuse::kOnce>(from + (i ? gap() : 0) * sizeof(T));
+    for (int i = 0; i < kChannelsPerThread; i += kRun) {
+      head.packs[i / kRun].template load<kReuse>(from + (i ? gap() : 0) * sizeof(T));
     }
   }
 
   DITFUSE_DEVICE void store(char* to, const Channels& values) const {
     DITFUSE_UNROLL
-    for (int i = 0; i < kChannelsPerThread; i += Head::kCount) {
-      Pack<T, Head::kCount>::store(to + (i ? gap() : 0) * sizeof(T), values.values + i);
+    for (int i = 0; i < kChannelsPerThread; i += kRun) {
+      Pack<T, kRun>::store(to + (i ? gap() : 0) * sizeof(T), values.values + i);
     }
   }
 
   DITFUSE_DEVICE void request(const char* from) const {
     request_line(from);
     if (!kInterleaved) request_line(from + gap() * sizeof(T));
+  }
+
+  DITFUSE_DEVICE void request_tables(const Span& span, const RopeTables& tables) const {
+    const char* const first =
+        span.from(tables.form == TableForm::kPerChannel ? low_ : first_pair_).data;
+    request_line(first);
+    request_line(first + tables.cos_to_sin);
   }
 
   DITFUSE_DEVICE void write_floats(char* head, const float* values) const {
