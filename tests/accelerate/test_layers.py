@@ -69,6 +69,7 @@ def test_other_formulas_stay_stock(layer):
     with launches() as ran:
         assert torch.equal(ditfuse.accelerate(layer)(x), expected)
     assert not ran
+    assert bool(ditfuse.explain(layer).fused) == isinstance(layer, nn.Conv3d)
 
 
 @pytest.mark.parametrize("kernel", [(2, 3), (1, 2, 2), (2, 7, 9)])

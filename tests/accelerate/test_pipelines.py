@@ -1,31 +1,11 @@
 """A whole small pipeline, text encoder and decoder included, over several steps."""
 
-import diffusers
 import pytest
 import torch
-import transformers
 
 import ditfuse
 from support.call import launches
-from support.small_models import assert_matches, build, kernel_counts, randomize
-
-
-def pipeline():
-    transformer, _ = build("wan")
-    encoder = transformers.UMT5EncoderModel(
-        transformers.UMT5Config(
-            vocab_size=300, d_model=24, d_kv=8, d_ff=32, num_layers=2, num_heads=2
-        )
-    )
-    pipe = diffusers.WanPipeline(
-        tokenizer=transformers.ByT5Tokenizer(extra_ids=0),
-        text_encoder=randomize(encoder).eval(),
-        transformer=transformer,
-        vae=diffusers.AutoencoderKLWan(base_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1).eval(),
-        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
-    )
-    pipe.set_progress_bar_config(disable=True)
-    return pipe
+from support.small_models import assert_matches, kernel_counts, pipeline
 
 
 def generate(pipe):

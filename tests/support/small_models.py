@@ -3,8 +3,10 @@
 import dataclasses
 from collections import Counter
 
+import diffusers
 import pytest
 import torch
+import transformers
 
 import ditfuse
 from bench.zoo import MODELS, cast, cast_inputs
@@ -82,6 +84,24 @@ def build(name, device="cpu", dtype=torch.float32, batch=2):
     model = cast(randomize(spec.build(torch.float32)), dtype).to(device)
     inputs = cast_inputs(cast_inputs(spec.inputs(model, batch), torch.bfloat16), dtype)
     return model, {k: v.to(device) if torch.is_tensor(v) else v for k, v in inputs.items()}
+
+
+def pipeline():
+    transformer, _ = build("wan")
+    encoder = transformers.UMT5EncoderModel(
+        transformers.UMT5Config(
+            vocab_size=300, d_model=24, d_kv=8, d_ff=32, num_layers=2, num_heads=2
+        )
+    )
+    pipe = diffusers.WanPipeline(
+        tokenizer=transformers.ByT5Tokenizer(extra_ids=0),
+        text_encoder=randomize(encoder).eval(),
+        transformer=transformer,
+        vae=diffusers.AutoencoderKLWan(base_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1).eval(),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+    )
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
 
 
 def output(model, inputs):

@@ -22,6 +22,12 @@ QK_NORMS = {"norm_q": RMS_NORM, "norm_k": RMS_NORM}
 JOINT_QK_NORMS = QK_NORMS | dict.fromkeys(
     ("norm_added_q", "norm_added_k"), dataclasses.replace(RMS_NORM, optional=True)
 )
+LACKS_TEXT_NORMS = {
+    "it projects the text without normalising it": lambda attn: (
+        getattr(attn, "add_q_proj", None) is not None
+        and (attn.norm_added_q is None or attn.norm_added_k is None)
+    )
+}
 
 
 class Tokens(NamedTuple):
@@ -34,7 +40,7 @@ class Tokens(NamedTuple):
     tables: Tables = NO_ROTATION
 
     def norm_and_rotate(self, out: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
-        if eps_of(self.q_norm) != eps_of(self.k_norm):
+        if eps_of(self.q_norm) != eps_of(self.k_norm) or self.q.shape[0] != self.k.shape[0]:
             q_out, k_out = out or (None, None)
             q = _norm_and_rotate_one(self.q, self.q_norm, self.tables, q_out)
             return q, _norm_and_rotate_one(self.k, self.k_norm, self.tables, k_out)
@@ -81,8 +87,8 @@ def tables_on(x: Tensor, tables: Sequence[Tensor] | None, tokens: slice = slice(
 
 
 def library(attn: Any) -> Any:
-    """The processor's own module, whose helpers we call, patched or not."""
-    return sys.modules[type(attn.processor).__module__]
+    """The module of the processor's code, whose helpers we call, patched or not."""
+    return sys.modules[type(attn.processor).__call__.__module__]
 
 
 def attend(
@@ -101,6 +107,6 @@ def attend(
 
 
 def project_out(attn: Any, attended: Tensor) -> Tensor:
-    for layer in attn.to_out:
+    for layer in list(attn.to_out)[:2]:  # the projection and its dropout
         attended = layer(attended)
     return attended

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ditfuse._checks import FLOATS
 from ditfuse._hooks import has_hooks
 from ditfuse.integrations.slots import is_wrapped
 from ditfuse.integrations.sources import Source, TorchSource, recognises
@@ -14,6 +15,8 @@ TORCH_RMS = TorchSource(nn.RMSNorm)
 DIFFUSERS_RMS = Source("RMSNorm")
 LLAMA_RMS = Source("LlamaRMSNorm", copies=["*RMSNorm"])
 FP32_LAYER_NORM = Source("FP32LayerNorm")
+
+UNUSUAL_WEIGHTS = "has weights of a tensor subclass, or of a dtype that ditfuse does not compute in"
 
 
 @dataclass(frozen=True)
@@ -34,16 +37,19 @@ class Formula:
             return f"is not {self.description}"
         if has_hooks(module) or is_wrapped(module):
             return "has hooks"
-        return None if has_plain_weights(module) else "has weights of a tensor subclass"
+        return None if has_plain_weights(module) else UNUSUAL_WEIGHTS
 
     def fits(self, module: Any) -> bool:
         return self.obstacle(module) is None
 
 
-def has_plain_weights(module: nn.Module) -> bool:
+def is_plain(tensor: Tensor | None) -> bool:
     """False for quantised and distributed tensors, which give operations their own meaning."""
-    weights = (getattr(module, "weight", None), getattr(module, "bias", None))
-    return all(w is None or type(w) in (nn.Parameter, Tensor) for w in weights)
+    return tensor is None or (type(tensor) in (nn.Parameter, Tensor) and tensor.dtype in FLOATS)
+
+
+def has_plain_weights(module: nn.Module) -> bool:
+    return is_plain(getattr(module, "weight", None)) and is_plain(getattr(module, "bias", None))
 
 
 def eps_of(norm: Any) -> Any:
@@ -55,8 +61,12 @@ def spans_one_axis(norm: Any) -> bool:
     return one_axis and (norm.weight is None or norm.weight.dim() == 1) and eps_of(norm) is not None
 
 
+def has_bias(norm: Any) -> bool:
+    return getattr(norm, "bias", None) is not None
+
+
 def _is_weighted_rms(norm: Any) -> bool:
-    return spans_one_axis(norm) and norm.weight is not None and getattr(norm, "bias", None) is None
+    return spans_one_axis(norm) and norm.weight is not None and not has_bias(norm)
 
 
 LAYER_NORM = Formula(

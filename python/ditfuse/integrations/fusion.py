@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ditfuse.integrations.formulas import Formula, has_plain_weights
+from ditfuse.integrations.formulas import UNUSUAL_WEIGHTS, Formula, has_plain_weights
 from ditfuse.integrations.slots import MARK
 from ditfuse.integrations.sources import Source, recognises
 
@@ -26,6 +26,7 @@ class Fusion:
     source: Source
     processor: Source | None
     bypasses: Mapping[str, Formula]
+    unless: Mapping[str, Callable[[Any], bool]]
     applies: Callable[[Any, nn.Module | None], bool]
     forward: Forward
 
@@ -33,13 +34,19 @@ class Fusion:
         """Why the stock forward has to run now, if it has."""
         if not recognises(self.source.name, type(module)):
             return "its code differs from every release that ditfuse was tested against"
+        for name in self.source.helpers:
+            if name in module.__dict__:
+                return f"its {name} was replaced"
         if self.processor and not recognises(self.processor.name, type(module.processor)):
             return unknown_processor(module)
         for name, formula in self.bypasses.items():
             problem = formula.obstacle(getattr(module, name, None))
             if problem:
                 return f"its {name} {problem}"
-        return None if has_plain_weights(module) else "it has weights of a tensor subclass"
+        for reason, holds in self.unless.items():
+            if holds(module):
+                return reason
+        return None if has_plain_weights(module) else f"it {UNUSUAL_WEIGHTS}"
 
 
 FUSIONS: dict[str, Fusion] = {}
@@ -73,13 +80,15 @@ def fuses(
     *,
     processor: Source | None = None,
     bypasses: Mapping[str, Formula] | None = None,
+    unless: Mapping[str, Callable[[Any], bool]] | None = None,
     applies: Callable[[Any, nn.Module | None], bool] = lambda module, parent: True,
 ) -> Callable[[Forward], Forward]:
     """Registers a function of the module and the stock forward's arguments as its fused forward.
 
     `processor` is the attention processor whose work the function also does. `bypasses` names the
-    children that it reads but does not call. `applies` picks modules, given each and its parent.
-    The function may return NotImplemented, before it has called any child, to decline a call.
+    children that it reads but does not call. `unless` has reasons for leaving a module stock, each
+    with its test. `applies` picks modules, given each and its parent. The function may return
+    NotImplemented, before it has called any child, to decline a call.
     """
 
     def register(function: Forward) -> Forward:
@@ -97,7 +106,9 @@ def fuses(
         functools.update_wrapper(forward, function)
         forward.__name__ = "forward"
         setattr(forward, MARK, name)
-        FUSIONS[name] = Fusion(name, source, processor, bypasses or {}, applies, forward)
+        FUSIONS[name] = Fusion(
+            name, source, processor, bypasses or {}, unless or {}, applies, forward
+        )
         return forward
 
     return register

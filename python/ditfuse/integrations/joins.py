@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ditfuse._autograd import is_transformed, needs_gradient
-from ditfuse.integrations.formulas import LINEAR
+from ditfuse.integrations.formulas import LINEAR, is_plain
 from ditfuse.ops.activation import gelu
 
 
@@ -18,7 +18,7 @@ def is_plain_inference(*tensors: Tensor | None) -> bool:
         torch.compiler.is_compiling()
         or needs_gradient(tensors)
         or is_transformed()
-        or any(type(t) not in (Tensor, torch.nn.Parameter) for t in tensors if t is not None)
+        or not all(map(is_plain, tensors))
     )
 
 

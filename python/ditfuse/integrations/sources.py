@@ -7,7 +7,7 @@ import inspect
 import json
 import sys
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from types import CodeType
@@ -32,6 +32,7 @@ class Source:
     def __init__(self, name: str, *functions: str, copies: Sequence[str] = ()) -> None:
         self.name = name
         self.functions = functions or ("forward",)
+        self.helpers = tuple(path for path in self.functions if path != "forward")
         self._patterns = (name, *copies)
         SOURCES[name] = self
 
@@ -39,7 +40,9 @@ class Source:
         return _has_base_named(cls, self._patterns)
 
     def digest(self, cls: type) -> str | None:
-        return _digest(tuple(code for path in self.functions for code in _code(cls, path)))
+        # Not the class's own module: a subclass, such as FSDP's, lives elsewhere.
+        home = getattr(getattr(cls, self.functions[0], None), "__module__", "")
+        return _digest(tuple(code for path in self.functions for code in _code(cls, home, path)))
 
     def matches(self, cls: type) -> bool:
         return self.digest(cls) in REVIEWED.get(self.name, ())
@@ -48,16 +51,17 @@ class Source:
 class TorchSource(Source):
     """One of PyTorch's own classes, whose formula is documented and so needs no digest."""
 
-    def __init__(self, cls: type) -> None:
-        super().__init__(f"torch.nn.{cls.__name__}")
+    def __init__(self, cls: type, *functions: str) -> None:
+        super().__init__(f"torch.nn.{cls.__name__}", *functions)
         self._class = cls
 
     def claims(self, cls: type) -> bool:
         return cls is self._class
 
     def matches(self, cls: Any) -> bool:
-        home: str = getattr(cls.forward, "__globals__", {}).get("__name__", "")
-        return home.startswith("torch.nn.")  # or someone has patched it
+        scopes = (getattr(getattr(cls, name), "__globals__", {}) for name in self.functions)
+        # A function from anywhere else is someone's patch.
+        return all(scope.get("__name__", "").startswith("torch.nn.") for scope in scopes)
 
 
 def recognises(name: str, cls: type) -> bool:
@@ -75,15 +79,12 @@ def _has_base_named(cls: type, patterns: tuple[str, ...]) -> bool:
     return any(fnmatchcase(base.__name__, pattern) for base in cls.__mro__ for pattern in patterns)
 
 
-def _code(cls: type, path: str) -> Iterator[CodeType | None]:
+def _code(cls: type, home: str, path: str) -> Iterator[CodeType | None]:
     """The function's code and that of each decorator around it; None for anything else."""
     module, _, path = path.rpartition(":")
     first, *rest = path.split(".")
-    found: Any
-    if module:
-        found = getattr(sys.modules.get(module), first, None)
-    else:
-        found = getattr(cls, first, None) or _global(cls, first)
+    found: Any = None if module else getattr(cls, first, None)
+    found = found or getattr(sys.modules.get(module or home), first, None)
     for name in rest:
         found = getattr(found, name, None)
     while True:
@@ -91,15 +92,6 @@ def _code(cls: type, path: str) -> Iterator[CodeType | None]:
         found = getattr(found, "__wrapped__", None)
         if found is None:
             return
-
-
-def _global(cls: type, name: str) -> Callable[..., Any] | None:
-    # A subclass made at run time, such as FSDP's, lives in another module.
-    for base in cls.__mro__:
-        found: Callable[..., Any] | None = getattr(sys.modules.get(base.__module__), name, None)
-        if found is not None:
-            return found
-    return None
 
 
 @functools.lru_cache(maxsize=4096)

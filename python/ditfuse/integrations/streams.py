@@ -18,6 +18,8 @@ _HALF_MAX = torch.finfo(torch.float16).max
 def norm(layer: Any, x: Tensor, scale: Maybe = None, shift: Maybe = None, **options: Any) -> Tensor:
     """`layer(x) * (1 + scale) + shift`, for a layer that fits LAYER_NORM or RMS_NORM."""
     weight, bias, kind, eps = _settings(layer)
+    if scale is not None and x.dim() == 3 and scale.shape[0] > x.shape[0]:  # one prompt for all
+        x = x.expand(scale.shape[0], -1, -1)
     return fused_norm_scale_shift(x, weight, bias, scale, shift, kind, eps, **options)
 
 
@@ -33,12 +35,12 @@ def add_and_norm(
     """`norm` of `residual + gate * update`, and that sum."""
     weight, bias, kind, eps = _settings(layer)
     return fused_scale_residual_norm_scale_shift(
-        _promoted(residual, update), update, gate, weight, bias, scale, shift, kind, eps, **options
+        *_summands(residual, update), gate, weight, bias, scale, shift, kind, eps, **options
     )
 
 
 def add(residual: Tensor, update: Tensor, gate: Tensor, **options: Any) -> Tensor:
-    return residual_gate_add(_promoted(residual, update), update, gate, **options)
+    return residual_gate_add(*_summands(residual, update), gate, **options)
 
 
 def finish(
@@ -70,7 +72,14 @@ def _settings(layer: Any) -> tuple[Maybe, Maybe, str, float]:
     return layer.weight, None, "rms", eps_of(layer)
 
 
-def _promoted(residual: Tensor, update: Tensor) -> Tensor:
+def _summands(residual: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
+    """With the shape and dtype of their sum."""
+    if residual.shape != update.shape:
+        shape = torch.broadcast_shapes(residual.shape, update.shape)
+        residual, update = residual.expand(shape), update.expand(shape)
     if residual.dtype == update.dtype:
-        return residual
-    return residual.to(torch.promote_types(residual.dtype, update.dtype))
+        return residual, update
+    dtype = torch.promote_types(residual.dtype, update.dtype)
+    # The norm's result takes the update's dtype, to which autocast would round it anyway.
+    autocasts = not update.is_meta and torch.is_autocast_enabled(update.device.type)
+    return residual.to(dtype), update if autocasts else update.to(dtype)

@@ -13,13 +13,17 @@ NORM = {"norm": LAYER_NORM}
 
 
 def _modulate(layer: Any, x: Tensor, emb: Tensor, parts: int) -> Any:
-    if x.dim() != 3 or emb.dim() != 2 or emb.shape[0] > x.shape[0]:
+    if x.dim() != 3 or emb.dim() != 2:
         return NotImplemented
     shift, scale, *rest = layer.linear(layer.silu(emb)).chunk(parts, 1)
     return streams.norm(layer.norm, x, scale, shift), *rest
 
 
-@fuses(Source("AdaLayerNormZero"), bypasses=NORM)
+@fuses(
+    Source("AdaLayerNormZero"),
+    bypasses=NORM,
+    unless={"it embeds the timestep itself": lambda layer: layer.emb is not None},
+)
 def zero(
     layer: Any,
     x: Tensor,
@@ -28,7 +32,7 @@ def zero(
     hidden_dtype: Any = None,
     emb: Any = None,
 ) -> Any:
-    return _modulate(layer, x, emb, 6) if layer.emb is None else NotImplemented
+    return _modulate(layer, x, emb, 6)
 
 
 @fuses(Source("AdaLayerNormZeroSingle"), bypasses=NORM)
@@ -39,7 +43,7 @@ def zero_single(layer: Any, x: Tensor, emb: Any = None) -> Any:
 @fuses(Source("AdaLayerNormContinuous"), bypasses=NORM)
 def continuous(layer: Any, x: Tensor, conditioning_embedding: Tensor) -> Any:
     emb = conditioning_embedding
-    if x.dim() != 3 or emb.dim() != 2 or emb.shape[0] > x.shape[0]:
+    if x.dim() != 3 or emb.dim() != 2:
         return NotImplemented
     scale, shift = layer.linear(layer.silu(emb).to(x.dtype)).chunk(2, 1)
     return streams.norm(layer.norm, x, scale, shift)

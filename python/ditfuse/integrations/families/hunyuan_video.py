@@ -9,6 +9,7 @@ from ditfuse.integrations import streams
 from ditfuse.integrations.attention import (
     DIFFUSERS_ATTENTION,
     JOINT_QK_NORMS,
+    LACKS_TEXT_NORMS,
     Tokens,
     attend,
     joint_qk,
@@ -183,6 +184,7 @@ def replacing_single_block(
         "HunyuanVideoAttnProcessor2_0", "__call__", "diffusers.models.embeddings:apply_rotary_emb"
     ),
     bypasses=JOINT_QK_NORMS,
+    unless=LACKS_TEXT_NORMS,
 )
 def attention(
     attn: Any,

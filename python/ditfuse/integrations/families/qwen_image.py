@@ -10,6 +10,7 @@ from ditfuse.integrations import streams
 from ditfuse.integrations.attention import (
     DIFFUSERS_ATTENTION,
     JOINT_QK_NORMS,
+    LACKS_TEXT_NORMS,
     NO_ROTATION,
     Tokens,
     attend,
@@ -60,6 +61,7 @@ def block(
     DIFFUSERS_ATTENTION,
     processor=Source("QwenDoubleStreamAttnProcessor2_0", "__call__", "apply_rotary_emb_qwen"),
     bypasses=JOINT_QK_NORMS,
+    unless=LACKS_TEXT_NORMS,
 )
 def attention(
     attn: Any,

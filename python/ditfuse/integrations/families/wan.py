@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ditfuse.integrations import streams
@@ -18,6 +19,11 @@ from ditfuse.integrations.fusion import fuses
 from ditfuse.integrations.sources import Source
 
 _TEXT_TOKENS = 512  # the context holds any image tokens, then this many of text
+
+
+def _no_wider(update: Tensor, residual: Tensor) -> Tensor:
+    """Wan's gated sums keep the residual's dtype."""
+    return update if residual.dtype in (update.dtype, torch.float32) else update.to(residual.dtype)
 
 
 @fuses(
@@ -40,10 +46,10 @@ def block(
     update = block.attn1(
         streams.norm(block.norm1, x, **modulation(shift=0, scale=1)), None, None, rotary_emb
     )
-    normed, x = streams.add_and_norm(block.norm2, x, update, **modulation(gate=2))
+    normed, x = streams.add_and_norm(block.norm2, x, _no_wider(update, x), **modulation(gate=2))
     update = block.attn2(normed, encoder_hidden_states, None, None)
     normed, x = streams.add_and_norm(block.norm3, x, update, **modulation(shift=3, scale=4))
-    return streams.add(x, block.ffn(normed), **modulation(gate=5))
+    return streams.add(x, _no_wider(block.ffn(normed), x), **modulation(gate=5))
 
 
 @fuses(
