@@ -57,7 +57,10 @@ def exact_gradients(case: Case, training: Training, inputs: Inputs) -> list[torc
     return [g.to(x.dtype) for g, x in zip(gradients, training.leaves(inputs), strict=True)]
 
 
-def measure(case: Case, options: argparse.Namespace) -> dict[str, Any]:
+def measure(
+    case: Case, options: argparse.Namespace, host_times: dict[tuple[str, str, str], float]
+) -> dict[str, Any]:
+    """`host_times` gathers one figure for each op, form and peer, since size plays no part."""
     device = torch.device(options.device)
     rows = min(case.rows, options.max_rows or case.rows)
     with device:
@@ -83,16 +86,18 @@ def measure(case: Case, options: argparse.Namespace) -> dict[str, Any]:
         if not error <= TOLERANCE.get(name, TOLERANCE["peers"]):
             results[name] = {"wrong": error}
             continue
-        time = timing.device_microseconds(calls, device)
+        time = timing.device_microseconds(calls, moved, device)
+        # A compiled function would be compiled again for the tiny shape, and a backward's host
+        # time is mostly autograd's.
+        has_host_time = name != "compile" and not case.training
+        kind = (case.op, case.form, name)
+        if has_host_time and kind not in host_times:
+            host_times[kind] = timing.host_microseconds(case.prepare(peer, tiny), device)
         results[name] = {
             "device_us": time,
             "floor_ratio": time / floor,
             "peak_mb": timing.peak_megabytes(calls[0], device),
-            # A compiled function would be compiled again for the tiny shape, and a backward's
-            # host time is mostly autograd's.
-            "host_us": None
-            if name == "compile" or case.training
-            else timing.host_microseconds(case.prepare(peer, tiny), device),
+            "host_us": host_times[kind] if has_host_time else None,
         }
     name = case.name.replace(f" {case.rows}x", f" {rows}x")
     return {"case": name, "moved_mb": moved / 1e6, "floor_us": floor, "results": results}
@@ -149,23 +154,23 @@ def main() -> int:
         print(*(case.name for case in options.cases), sep="\n")
         return 0
     device = torch.device(options.device)
-    if device.type == "cuda":
-        torch.cuda.set_stream(torch.cuda.Stream())
+    device_name = timing.prepare(device)
     # A compiled backward that is timed again and again must keep its saved tensors.
     torch._functorch.config.donated_buffer = False
     with device:
         x, weight = random(2, 4096), random(4096)
     report: dict[str, Any] = {
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
+        "device": device_name,
         "torch": torch.__version__,
         "rms_norm_host_us": timing.host_microseconds(
             lambda: F.rms_norm(x, (4096,), weight, 1e-6), device
         ),
         "cases": [],
     }
+    host_times: dict[tuple[str, str, str], float] = {}
     for number, case in enumerate(options.cases, 1):
         print(f"[{number}/{len(options.cases)}] {case.name}", file=sys.stderr, flush=True)
-        report["cases"].append(measure(case, options))
+        report["cases"].append(measure(case, options, host_times))
         if options.json:
             options.json.write_text(json.dumps(report, indent=1))
     print_table(report)

@@ -1,6 +1,7 @@
 """Device time, host time, peak memory and the copy floor."""
 
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -15,20 +16,26 @@ ROTATION_BYTES = 256 << 20  # several times any L2 cache
 MAX_SETS = 64
 
 
+def prepare(device: torch.device) -> str:
+    """Call it before timing. Returns the device's name."""
+    if device.type != "cuda":
+        return "CPU"
+    torch.cuda.set_stream(torch.cuda.Stream())  # the default one cannot be captured
+    return torch.cuda.get_device_name(device)
+
+
 def set_count(moved_bytes: int) -> int:
     """How many sets of inputs to rotate through, so that a cache does not flatter."""
     return min(max(-(-ROTATION_BYTES // moved_bytes), 2), MAX_SETS)
 
 
-def device_microseconds(calls: Sequence[Call], device: torch.device) -> float:
-    """The median time of a call, over replays of a CUDA graph that makes them all in turn.
-
-    The current stream must not be the default one, which cannot be captured.
-    """
+def device_microseconds(calls: Sequence[Call], moved_bytes: int, device: torch.device) -> float:
+    """The median time of a call, over replays of a CUDA graph that makes them all in turn."""
     if device.type != "cuda":
         return _median_microseconds(lambda: [call() for call in calls], 5) / len(calls)
     calls[0]()
-    rounds = -(-8 // len(calls))
+    # Enough calls or bytes to hide the gap between two replays.
+    rounds = math.ceil(min(8, 2e9 / moved_bytes) / len(calls))
     graph = torch.cuda.CUDAGraph()
     # A backward runs on the stream that its forward ran on.
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
@@ -52,11 +59,11 @@ def floor_microseconds(moved_bytes: int, writes_only: bool, device: torch.device
         torch.randn(count, dtype=torch.bfloat16, device=device)
         for _ in range(set_count(moved_bytes))
     ]
+    ways: list[Callable[[torch.Tensor], Any]] = [torch.clone, torch.neg]
     if writes_only:
-        return device_microseconds([partial(b.fill_, 1.5) for b in buffers], device)
+        ways = [lambda buffer: buffer.fill_(1.5)]
     return min(
-        device_microseconds([b.clone for b in buffers], device),
-        device_microseconds([b.neg for b in buffers], device),
+        device_microseconds([partial(way, b) for b in buffers], moved_bytes, device) for way in ways
     )
 
 

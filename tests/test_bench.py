@@ -1,0 +1,66 @@
+"""The benchmark's tools, apart from any timing."""
+
+import json
+
+import pytest
+
+from bench import compare, sweep
+from support.call import launches
+
+
+def report(device="H100", **times):
+    results = {
+        name: {"wrong": 0.5} if time is None else {"device_us": time}
+        for name, time in times.items()
+    }
+    cases = [{"case": name, "results": {"ditfuse": result}} for name, result in results.items()]
+    return {"device": device, "cases": cases}
+
+
+@pytest.fixture
+def compared(tmp_path):
+    def run(*reports):
+        paths = [tmp_path / "old.json", tmp_path / "new.json"]
+        for path, contents in zip(paths, reports, strict=True):
+            path.write_text(json.dumps(contents))
+        return compare.main([str(path) for path in paths])
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "status", "word"),
+    [
+        (100, 102, 0, "0 regressed"),
+        (1.0, 1.08, 0, "0 regressed"),
+        (100, 90, 0, "faster"),
+        (100, 104, 1, "SLOWER"),
+        (100, None, 1, "WRONG"),
+        (None, 100, 0, "faster"),
+    ],
+)
+def test_compare_flags_only_regressions(compared, capsys, old, new, status, word):
+    assert compared(report(norm=old, gone=1), report(norm=new)) == status
+    printed = capsys.readouterr().out
+    assert word in printed and "1 in one result alone" in printed
+
+
+@pytest.mark.parametrize(
+    ("other", "reason"),
+    [(report("H200", norm=1), "device differs"), (report(gelu=1), "no case in common")],
+)
+def test_compare_refuses_unlike_results(compared, capsys, other, reason):
+    with pytest.raises(SystemExit):
+        compared(report(norm=1), other)
+    assert reason in capsys.readouterr().err
+
+
+def test_the_sweep_runs_every_panel(tmp_path, compared):
+    path = tmp_path / "sweep.json"
+    with launches() as ran:
+        sweep.main(["--rows", "32", "--widths", "65", "--device", "cpu", "--json", str(path)])
+    programs = {name.removeprefix("cpu/").removesuffix("+tables") for name in ran}
+    assert programs == {"rmsnorm", "norm", "residual_norm", "gated_residual"}
+    written = json.loads(path.read_text())
+    assert [cell["panel"] for cell in written["cells"]] == list(sweep.panels())
+    assert compared(written, written) == 0
