@@ -1,6 +1,7 @@
 """Other dtypes, devices, PyTorch versions and machines, and the command line."""
 
 import os
+import re
 import subprocess
 import sys
 import warnings
@@ -95,6 +96,20 @@ def test_the_command_runs_every_op_natively_with_no_toolchain(device):
     assert done.stdout.count(" ok\n") == 5
     assert f"PyTorch {torch.__version__}" in done.stdout
     assert "plain PyTorch" not in done.stderr
+
+
+def test_dependent_launch_can_be_switched_off(cuda):
+    done = python("-m", "ditfuse", "--tokens", "64", DITFUSE_DEPENDENT_LAUNCH="0")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "dependent launch off" in done.stdout
+
+
+def test_the_extension_imports_only_stable_pytorch_symbols():
+    listing = ["nm", "--dynamic", "--undefined-only", "--demangle", _extension.native.__file__]
+    symbols = subprocess.run(listing, capture_output=True, text=True, check=True).stdout
+    assert "aoti_torch_empty_strided" in symbols
+    # The stable ABI is C; everything unstable is C++, in these namespaces.
+    assert not re.findall(r".*\b(?:at|c10|caffe2|torch)::.*", symbols)
 
 
 def test_processors_without_avx2_give_the_same_bits(tmp_path):

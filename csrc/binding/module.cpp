@@ -56,4 +56,5 @@ PYBIND11_MODULE(_C, m) {
 
   m.def("launch_counts", &Variant::launch_counts);
   m.def("cuda_problem", [](int device) { return cuda_support(device).problem; });
+  m.def("overlaps_launches", [](int device) { return cuda_support(device).overlaps_launches; });
 }

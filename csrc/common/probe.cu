@@ -1,5 +1,7 @@
 #include <cuda_runtime.h>
 
+#include <cstdlib>
+
 #include "common/stream.h"
 
 namespace ditfuse {
@@ -33,8 +35,10 @@ CudaSupport probe_cuda() {
     cudaGetLastError();
     return {describe(error), false};
   }
+  const char* const setting = std::getenv("DITFUSE_DEPENDENT_LAUNCH");
+  const bool allowed = !setting || std::string(setting) != "0";
   // The code decides, not the card: code built for an older one has no wait in it.
-  return {"", attributes.ptxVersion >= 90};
+  return {"", allowed && attributes.ptxVersion >= 90};
 }
 
 }  // namespace ditfuse

@@ -109,7 +109,8 @@ def describe(device: torch.device) -> None:
     print(f"ditfuse {ditfuse.__version__}: {cuda if native.cuda_version else 'CPU-only build'}")
     print(f"PyTorch {torch.__version__}")
     if device.type == "cuda":
-        print(f"Device: {torch.cuda.get_device_name(device)}")
+        overlap = "on" if native.overlaps_launches(device.index) else "off"
+        print(f"Device: {torch.cuda.get_device_name(device)}, dependent launch {overlap}")
     else:
         print(f"Device: CPU, {torch.get_num_threads()} threads, {native.cpu_instructions}")
 

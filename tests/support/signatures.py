@@ -1,0 +1,11 @@
+"""Signatures from their text."""
+
+import inspect
+
+import torch
+
+
+def parse_signature(text):
+    scope = {"torch": torch}
+    exec(f"def function{text}: ...", scope)
+    return inspect.signature(scope["function"])
