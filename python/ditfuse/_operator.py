@@ -71,7 +71,7 @@ class _Entry(ABC, Generic[Results]):
         return lambda *arguments: function(*self.with_defaults(arguments))
 
     def call(self, *arguments: Any) -> Results:
-        """Takes every argument of the schema, in order."""
+        """Takes the schema's arguments in order. Defaults left off the end save host time."""
         try:
             # The common case skips the Python autograd layer, which costs more than the launch.
             if (
@@ -90,7 +90,7 @@ class _Entry(ABC, Generic[Results]):
             if self._has_kernel(arguments):
                 self._raise_if_out_of_memory(error, arguments)
                 raise
-        return self.reference(*arguments)
+        return self.reference(*self.with_defaults(arguments))
 
     def _outs(self, arguments: Sequence[Any]) -> list[Tensor]:
         return [arguments[i] for i in self._written if arguments[i] is not None]

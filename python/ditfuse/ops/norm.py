@@ -176,6 +176,9 @@ def fused_scale_residual_norm_scale_shift(
             raise ValueError(f"ditfuse.{_GATED}: gate_table needs a tensor as gate, got {gate}")
         gate_number, gate = float(gate), None
     operands = (residual, x, gate, weight, bias, scale, shift, is_rms(_GATED, norm_type), eps)
+    has_tables = gate_table is not None or scale_table is not None or shift_table is not None
+    if out is None and index is None and gate_number == 1.0 and not has_tables:
+        return _gated.call(*operands)
     options = (gate_number, gate_table, scale_table, shift_table, index)
     if out is None:
         return _gated.call(*operands, *options)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ditfuse import reference
-from ditfuse._checks import Checks
+from ditfuse._checks import FLOATS, Checks
 from ditfuse._operator import LIBRARY, Operator
 
 
@@ -34,27 +34,39 @@ def _rows_reference(x: Tensor, frames: int, height: int, width: int) -> Tensor:
 _rows = Operator("patch_rows", _rows_fake, _rows_reference)
 
 
-def _check(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+def _are_alike(x: Tensor, other: Tensor) -> bool:
+    return isinstance(other, Tensor) and other.dtype == x.dtype and other.device == x.device
+
+
+def _check_kinds(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    # The full checks take half as long as the product's launch.
+    is_usual = isinstance(x, Tensor) and x.dtype in FLOATS and _are_alike(x, weight)
+    if is_usual and (bias is None or _are_alike(x, bias)):
+        return
     checks = Checks("patch_embed", "x", x)
     checks.device("weight", weight)
     checks.floats(x=x, weight=weight, bias=bias)
-    shape = weight.shape
-    if len(shape) not in (4, 5):
-        checks.fail(f"weight must be a Conv2d's or a Conv3d's, of 4 or 5 axes, got {list(shape)}")
-    checks.shape("bias", bias, shape[:1])
-    if x.dim() == 2:
-        fits = x.shape[1] == math.prod(shape[1:])
-    else:
-        fits = x.dim() == len(shape) and x.shape[1] == shape[1]
-        fits = fits and all(x.shape[i] >= shape[i] for i in range(2, len(shape)))
-    if not fits:
-        checks.fail(
-            f"x must be patch rows [N, {math.prod(shape[1:])}], or [B, {shape[1]}, ...] of "
-            f"{len(shape)} axes and at least one patch {list(shape[2:])}, got {list(x.shape)}"
-        )
     for name, other in (("weight", weight), ("bias", bias)):
         if other is not None and other.dtype != x.dtype and not _autocasts(x):
             checks.fail(f"{name} must have x's dtype, {x.dtype}, got {other.dtype}")
+
+
+def _shape_problem(x: torch.Size, weight: torch.Size, bias: Tensor | None) -> str | None:
+    if len(weight) not in (4, 5):
+        return f"weight must be a Conv2d's or a Conv3d's, of 4 or 5 axes, got {list(weight)}"
+    if bias is not None and (bias.dim() != 1 or bias.shape[0] != weight[0]):
+        return f"bias must have shape [{weight[0]}], got {list(bias.shape)}"
+    if len(x) == 2:
+        fits = x[1] == math.prod(weight[1:])
+    else:
+        fits = len(x) == len(weight) and x[1] == weight[1]
+        fits = fits and x[2] >= weight[2] and x[3] >= weight[3] and x[-1] >= weight[-1]
+    if fits:
+        return None
+    return (
+        f"x must be patch rows [N, {math.prod(weight[1:])}], or [B, {weight[1]}, ...] of "
+        f"{len(weight)} axes and at least one patch {list(weight[2:])}, got {list(x)}"
+    )
 
 
 def _autocasts(x: Tensor) -> bool:
@@ -78,10 +90,13 @@ def patch_embed(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     Patch rows [N, C·t·p·p] give [N, D]. Images [B, C, H, W] and videos [B, C, T, H, W] give tokens
     [B, S, D], dropping any remainder as the convolution does.
     """
-    _check(x, weight, bias)
+    _check_kinds(x, weight, bias)
+    kernel = weight.shape
+    problem = _shape_problem(x.shape, kernel, bias)
+    if problem is not None:
+        Checks("patch_embed", "x", x).fail(problem)
     if x.dim() != 2:
-        frames = weight.shape[2] if weight.dim() == 5 else 1
-        x = _rows.call(x, frames, weight.shape[-2], weight.shape[-1])
+        x = _rows.call(x, kernel[2] if len(kernel) == 5 else 1, kernel[-2], kernel[-1])
     return F.linear(x, weight.flatten(1), bias)
 
 

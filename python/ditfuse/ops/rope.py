@@ -147,10 +147,12 @@ def qk_norm_rope(
     a pair, either of which may be None.
     """
     rms = None if norm_type is None else is_rms(_NAME, norm_type)
-    arguments = (q, k, q_weight, k_weight, cos, sin, rms, interleaved, eps, rotary_dim)
+    arguments: tuple[object, ...] = (q, k, q_weight, k_weight, cos, sin, rms, interleaved, eps)
+    if out is not None or rotary_dim is not None or q_bias is not None or k_bias is not None:
+        arguments += (rotary_dim, q_bias, k_bias)
     if out is None:
-        q_out, k_out = _rope.call(*arguments, q_bias, k_bias)
+        q_out, k_out = _rope.call(*arguments)
         return q_out, None if k is None else k_out
     out = complete_pair(_NAME, out, q, k)
-    _rope_out.call(*arguments, q_bias, k_bias, *out)
+    _rope_out.call(*arguments, *out)
     return out  # type: ignore[return-value]
