@@ -222,6 +222,19 @@ def test_more_parameter_rows_than_the_scratch_has(device, width):
     verify_gradients(gate_add(x, x, make(2, 1050, 1, width)))
 
 
+@pytest.mark.parametrize("width", [1, 64, 72])
+def test_a_constant_gradient_cancels_exactly_in_a_padding_row(device, width):
+    """There the inverse deviation, about 300, would magnify any rounding before the cancelling."""
+    make = Maker(device)
+    x = torch.zeros(16, 1, width, dtype=torch.bfloat16, device=device)
+    cotangent = make(16, 1, 1).repeat(1, 1, width)
+    calls = {"x": plain_norm(x), "residual": gated_norm(x, x), "q": rope(x, norm_type="layer")}
+    for name, call in calls.items():
+        if name != "q" or width % 2 == 0:
+            cotangents = [cotangent, None][: len(call.function())]
+            assert not verify_gradients(call, cotangents, [name])[name].any()
+
+
 def test_long_sums_stay_accurate(device):
     make = Maker(device, torch.float32)
     x = make(1, 200_000, 16)

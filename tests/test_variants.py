@@ -56,7 +56,7 @@ def test_both_sides_of_every_backward_plan(device, dtype):
     packed = plan_boundaries(plans, range(step, 1600 * step, step))
     assert {plans(width)[1] for width in packed} == {0, 2, 3}
     odd = plan_boundaries(plans, range(1, 2200, 2))
-    widths = [*packed, *odd, 2047, 2049] if device == "cuda" else [511, 512, 513, 1025]
+    widths = [*packed, *odd, 2047, 2049] if device == "cuda" else [1, 511, 512, 513, 1025]
     for width in widths:
         make = Maker(device, dtype)
         plain, gated = list(row_calls(make, width, rows=5))[1::2]

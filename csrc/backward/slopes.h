@@ -10,11 +10,12 @@ namespace ditfuse {
 
 struct Slopes {
   Statistics statistics{0.0f, 1.0f};
-  float offset = 0.0f;  // -mean(u) / deviation
-  float tilt = 0.0f;    // -mean(u n) / deviation
+  float mean_gradient = 0.0f;
+  float projection = 0.0f;  // mean(u n)
 
+  // Divides last: a small deviation would magnify the rounding of terms that then cancel.
   DITFUSE_SHARED float input_gradient(float normalized, float gradient) const {
-    return fmaf(normalized, tilt, fmaf(gradient, statistics.inverse_deviation, offset));
+    return fmaf(-normalized, projection, gradient - mean_gradient) * statistics.inverse_deviation;
   }
 };
 
@@ -41,8 +42,7 @@ DITFUSE_SHARED Slopes measure_slopes(Team& team, const Population& population, b
       sum([&](float h, float part) { return add_square(h, mean, part); },
           [&](float h, float u, float part) { return fmaf(h - mean, u, part); });
   const float inverse = population.inverse_deviation(sums.first);
-  const float projection = sums.second * inverse * population.reciprocal;
-  return {{mean, inverse}, -mean_gradient * inverse, -projection * inverse};
+  return {{mean, inverse}, mean_gradient, sums.second * inverse * population.reciprocal};
 }
 
 }  // namespace ditfuse
