@@ -117,7 +117,9 @@ def timestep_embedding(
     first, second = (torch.cos, torch.sin) if flip_sin_to_cos else (torch.sin, torch.cos)
     zeros = angles.new_zeros(*t.shape, dim % 2)
     size = angles.abs().clamp(max=1) + angles.abs() * 2**-26
-    terms = torch.cat([size, size, zeros], -1)
+    # A 16-bit cosine near 1 is rounded from a float32 that is itself 2^-25 off, at any angle.
+    sizes = (size, size if out_dtype == torch.float32 else size + 2**-25 / (MULTIPLE * 2**-23))
+    terms = torch.cat([*(sizes[::-1] if flip_sin_to_cos else sizes), zeros], -1)
     return [Exact(torch.cat([first(angles), second(angles), zeros], -1), terms, out_dtype)]
 
 
