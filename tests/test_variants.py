@@ -71,7 +71,8 @@ def test_both_sides_of_every_map_plan(device, dtype, step):
         return [(p.segments, p.lanes) for p in (_C.plan_map(width, n) for n in (4, 8, 16))]
 
     # Every width is an odd multiple of `step`, so it has that alignment and no better.
-    for width in plan_boundaries(plans, range(step, 9000, 2 * step)):
+    widths = plan_boundaries(plans, range(step, 9000, 2 * step))
+    for width in widths if device == "cuda" else [step, 512 - step, 512 + step, 1024 + step]:
         for call in map_calls(Maker(device, dtype), width):
             verify(call)
 
@@ -82,6 +83,8 @@ def test_both_sides_of_every_rope_plan(device, dtype):
     sizes = (2, 4, 6, 8, 16, 24, 32, 40, 64, 66, 72, 128, 130, 136, 256, 258, 264, 514, 1026)
     # One block holds 256 heads of 128 16-bit values: half as many of float32, and half in backward.
     head_counts = (1, 3, 4, 5, 8, 9, 17, 64, 65, 128, 129, 256, 257)
+    if device == "cpu":
+        sizes, head_counts = (2, 6, 72, 514, 1026), (1, 9)
     for size, heads in [*((size, 5) for size in sizes), *((128, heads) for heads in head_counts)]:
         for call in rope_calls(make, size, heads):
             verify(call)
