@@ -14,6 +14,7 @@ Call = Callable[[], Any]
 
 ROTATION_BYTES = 256 << 20  # several times any L2 cache
 MAX_SETS = 64
+SETTLING_BYTES_PER_SECOND = 100e9
 
 
 def prepare(device: torch.device) -> str:
@@ -29,6 +30,13 @@ def set_count(moved_bytes: int) -> int:
     return min(max(-(-ROTATION_BYTES // moved_bytes), 2), MAX_SETS)
 
 
+def _release_cached_memory() -> None:
+    """A capture would do this itself, and what follows a large release runs slower for a while."""
+    held = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    time.sleep((held - torch.cuda.memory_reserved()) / SETTLING_BYTES_PER_SECOND)
+
+
 def device_microseconds(calls: Sequence[Call], moved_bytes: int, device: torch.device) -> float:
     """The median time of a call, over replays of a CUDA graph that makes them all in turn."""
     if device.type != "cuda":
@@ -36,6 +44,7 @@ def device_microseconds(calls: Sequence[Call], moved_bytes: int, device: torch.d
     calls[0]()
     # Enough calls or bytes to hide the gap between two replays.
     rounds = math.ceil(min(8, 2e9 / moved_bytes) / len(calls))
+    _release_cached_memory()
     graph = torch.cuda.CUDAGraph()
     # A backward runs on the stream that its forward ran on.
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
