@@ -91,6 +91,10 @@ class PackedTile : public TileShape<kCount, kPacks> {
     return read<T, Reuse::kOnce>(span);
   }
 
+  DITFUSE_DEVICE Packs<T, kCount, kPacks> fetch_to_keep(const Span& span) const {
+    return read<T, Reuse::kOften>(span);
+  }
+
   // The branch is uniform, and saves compiling a kernel for each mix of dtypes.
   template <class F>
   DITFUSE_DEVICE void visit(const Span& span, F&& f) const {
@@ -152,6 +156,8 @@ class StridedTile : public TileShape<1, kCount> {
     });
     return values;
   }
+
+  DITFUSE_DEVICE Floats<kCount> fetch_to_keep(const Span& span) const { return fetch(span); }
 
   template <class F>
   DITFUSE_DEVICE void visit(const Span& span, F&& f) const {

@@ -3,6 +3,7 @@
 //
 //   Values              float32 storage for one value a column
 //   fetch(span)         starts reading an activation; the result is indexed like Values
+//   fetch_to_keep(span) the same for an activation that is fetched again soon
 //   visit(span, f)      reads a parameter of any dtype, and calls f with its values
 //   prefetch(span)      a hint that the span is visited later
 //   request(span)       a hint that the span is fetched soon; for packed tiles alone

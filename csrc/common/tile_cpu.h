@@ -19,6 +19,7 @@ class CpuTile {
   int64_t column(int i) const { return begin_ + i; }
 
   Values fetch(const Span& span) const;
+  Values fetch_to_keep(const Span& span) const { return fetch(span); }
   void store(const Span& span, const Values& values) const;
   void write(const Span& span, const Values& values) const { store(span, values); }
   void prefetch(const Span&) const {}

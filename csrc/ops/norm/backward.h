@@ -31,10 +31,10 @@ struct NormBackwardProgram : NormBackward, AnyTeam {
 
   DITFUSE_SHARED int pick(uint32_t row) const { return sum.index.pick(row); }
 
+  // With a residual, a second row of every team would not fit in L2.
   template <class Team>
   DITFUSE_SHARED void look_ahead(const Team& team, uint32_t row) const {
-    request_rows(team, sum.width, row, sum.update, grad_y);
-    if constexpr (kResidual) request_rows(team, sum.width, row, residual, sum.grad_sum);
+    if constexpr (!kResidual) request_rows(team, sum.width, row, sum.update, grad_y);
   }
 
   template <class Team, class Sink>
@@ -43,13 +43,14 @@ struct NormBackwardProgram : NormBackward, AnyTeam {
     typename Tile::Values h, u;
     decltype(std::declval<Tile>().fetch(Span{})) g;
     const auto load = [&](const Tile& tile) {
-      const auto xs = tile.fetch(sum.update.row(row));
       if constexpr (kResidual) {
+        const auto xs = tile.fetch_to_keep(sum.update.row(row));  // for the gate's gradient
         const auto residuals = tile.fetch(residual.row(row));
         g = tile.fetch(grad_y.row(row));
         tile.each([&](int i) { h[i] = residuals[i]; });
         sum.add_gated(tile, row, pick, xs, h);
       } else {
+        const auto xs = tile.fetch(sum.update.row(row));
         g = tile.fetch(grad_y.row(row));
         tile.each([&](int i) { h[i] = xs[i]; });
       }
@@ -57,6 +58,7 @@ struct NormBackwardProgram : NormBackward, AnyTeam {
       multiply_by_weight(tile, u);
       g.forget_widened();
     };
+    if constexpr (kResidual) request_rows(team, sum.width, row, sum.grad_sum);
     HeldRow<Team> held(team, sum.width, load);
 
     Slopes slopes = measure_slopes(team, population, layer_norm, [&](auto&& f) {
