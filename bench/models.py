@@ -194,6 +194,10 @@ def main() -> int:
     if options.depth:
         specs = [shallow(spec, options.depth) for spec in specs]
 
+    if options.task != "infer" and torch.__version__ < (2, 14):
+        # It would read a stock FLUX's gradients with the wrong strides; see docs/training.md.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
     libraries = (torch, diffusers, transformers)
     report: dict[str, Any] = {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",

@@ -68,6 +68,22 @@ def test_autocast_keeps_every_block_s_dtypes(device, name):
     assert relative_error(fused, exact) <= 1.15 * relative_error(stock, exact)
 
 
+@each_diffusion_family
+def test_attention_gets_its_gradient_in_one_layout(device, name, monkeypatch):
+    """In a stock single-stream block it is a slice of the joined tensor's."""
+    stock, is_dense = torch.nn.functional.scaled_dot_product_attention, []
+
+    def watched(*args, **kwargs):
+        result = stock(*args, **kwargs)
+        result.register_hook(lambda g: is_dense.append(g.transpose(1, 2).is_contiguous()))
+        return result
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    model, inputs = build(name, device)
+    output(ditfuse.accelerate(model), inputs).sin().sum().backward()
+    assert is_dense and all(is_dense)
+
+
 @each_model
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_gradients_match_stock(device, name, checkpointed):

@@ -103,7 +103,14 @@ def attend(
         backend=attn.processor._attention_backend,
         parallel_config=attn.processor._parallel_config if sharded else None,
     )
+    if attended.requires_grad and not torch.compiler.is_compiling():
+        attended.register_hook(_without_gaps)  # type: ignore[no-untyped-call]
     return attended.flatten(2, 3).to(q.dtype)
+
+
+def _without_gaps(gradient: Maybe) -> Maybe:
+    """Before PyTorch 2.14, cuDNN's attention reads every gradient with the first one's strides."""
+    return None if gradient is None else gradient.contiguous()
 
 
 def project_out(attn: Any, attended: Tensor) -> Tensor:
