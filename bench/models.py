@@ -194,7 +194,7 @@ def main() -> int:
     if options.depth:
         specs = [shallow(spec, options.depth) for spec in specs]
 
-    if options.task != "infer" and torch.__version__ < (2, 14):
+    if options.task != "infer" and torch.__version__ < "2.14":
         # It would read a stock FLUX's gradients with the wrong strides; see docs/training.md.
         torch.backends.cuda.enable_cudnn_sdp(False)
 

@@ -104,7 +104,7 @@ def attend(
         parallel_config=attn.processor._parallel_config if sharded else None,
     )
     if attended.requires_grad and not torch.compiler.is_compiling():
-        attended.register_hook(_without_gaps)  # type: ignore[no-untyped-call]
+        attended.register_hook(_without_gaps)
     return attended.flatten(2, 3).to(q.dtype)
 
 
