@@ -11,6 +11,7 @@ from support.cases import CASES, TOKENS, each_case, gate_add, gated_norm, plain_
 from support.gradients import RESULTS, backward, cotangents_for, verify_gradients
 from support.hard import BF16, alt, calls_on, each_norm
 from support.oracle import verify
+from support.variants import moves_elements
 
 
 @pytest.fixture
@@ -28,7 +29,7 @@ def test_packed_views_are_read_in_place(make):
     for call in calls_on(x, make):
         with launches() as ran:
             results = verify(call)
-        assert ran.total() == 1 and "strided" not in next(iter(ran))
+        assert ran.total() == 1 and not moves_elements(next(iter(ran)))
         assert_same_bits(results, call.map(torch.Tensor.contiguous).function())
 
 
@@ -92,7 +93,7 @@ def test_frames(device, make):
     verify(gated_norm(x, x, make(2, 2, 1, 64), make(1, 3, 1, 64), make(2, 6, 1, 64)))
 
 
-@pytest.mark.parametrize("width", [3072, 128, 1001])
+@pytest.mark.parametrize("width", [3072, 128, 65, 1001])
 def test_batch_invariance_at_size(make, width):
     x = make.fp32(4096, width)
     for call in (Call("rmsnorm", input=x), plain_norm(x), gated_norm(x, x)):

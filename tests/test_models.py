@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import ditfuse
 from support.call import Maker, assert_same_bits, launches
+from support.variants import moves_elements
 
 B, S, T, H = 2, 11, 3, 6  # samples, image tokens, text tokens, heads
 
@@ -15,7 +16,7 @@ def make(device):
     """Also holds every call of the test to the packed kernel."""
     with launches() as ran:
         yield Maker(device)
-    assert ran and not any("strided" in name or "gather" in name for name in ran), ran
+    assert ran and not any(moves_elements(name) or "gather" in name for name in ran), ran
 
 
 def assert_rounded_once(got, expected):

@@ -12,6 +12,7 @@ from ditfuse import _C
 from ditfuse.compat import sglang
 from support.call import Call, Maker, assert_same_bits, launches
 from support.oracle import verify
+from support.variants import row_tile
 
 
 @pytest.mark.parametrize("affine", [True, False])
@@ -142,5 +143,5 @@ def test_sglang_class_names_describe_the_kernel_that_runs(device):
         wide = "RMSNormHalfKernel" if packs in (2, 4) else "RMSNormKernel"
         narrow = packs and width <= 256
         assert sglang._rmsnorm_kernel_class(width) == ("RMSNormWarpKernel" if narrow else wide)
-        assert device == "cpu" or next(iter(ran)).endswith(f"{packs}x16B" if packs else "strided")
+        assert device == "cpu" or next(iter(ran)).endswith(row_tile(width, torch.bfloat16))
     assert not sglang._is_supported_rmsnorm_hidden_size(0)

@@ -6,6 +6,7 @@ import pytest
 
 from ditfuse import _C
 from support.call import DTYPES, Maker, launches
+from support.cases import plain_norm
 from support.gradients import RESULTS, verify_gradients
 from support.oracle import verify
 from support.variants import (
@@ -15,6 +16,7 @@ from support.variants import (
     rope_calls,
     row_calls,
     row_plan,
+    row_tile,
     walk_plan,
 )
 
@@ -33,20 +35,30 @@ def test_every_compiled_variant_runs_and_is_right(device):
 @each_dtype
 def test_both_sides_of_every_row_plan(device, dtype):
     step = 16 // dtype.itemsize
-    packed = plan_boundaries(lambda w: row_plan(w, dtype), range(step, 2100 * step, step))
+    packed = plan_boundaries(lambda w: row_plan(w, dtype), range(step, 16500, step))
     assert {row_plan(width, dtype)[1] for width in packed} == {0, 2, 3, 4}
-    # Odd widths stand for every reason to leave the packed kernels; past 4096 the kernel loops.
+    # Odd widths stand for every reason to leave the packed kernels; past 8192 the kernel loops.
     odd = plan_boundaries(lambda w: row_plan(w, dtype), range(1, 9000, 2))
     # The CPU has no plan, only tiles of 512.
-    widths = [*packed, *odd, 4095, 4097] if device == "cuda" else [511, 512, 513, 1024, 1025]
+    widths = [*packed, *odd, 12287, 12289] if device == "cuda" else [511, 512, 513, 1024, 1025]
     for width in widths:
-        lanes, packs = row_plan(width, dtype)
+        lanes, packs, _ = row_plan(width, dtype)
         assert packs == 0 or lanes * packs * step >= width
         for call in row_calls(Maker(device, dtype), width, rows=2):
             with launches() as ran:
                 verify(call)
             if device == "cuda":
-                assert next(iter(ran)).endswith(f"/{packs}x16B" if packs else "/strided")
+                assert next(iter(ran)).endswith(row_tile(width, dtype))
+
+
+def test_both_sides_of_every_plan_for_strided_columns(device):
+    make = Maker(device)
+    plans = partial(row_plan, dtype=make(1).dtype, dense=False)
+    for width in plan_boundaries(plans, range(2, 2200)) if device == "cuda" else [2, 513]:
+        call = plain_norm(make(2, 3, width), make(2, 1, 2 * width)[..., ::2], make(width))
+        with launches() as ran:
+            verify(call)
+        assert device == "cpu" or next(iter(ran)).endswith("/strided")
 
 
 @each_dtype
@@ -94,5 +106,5 @@ def test_both_sides_of_every_rope_plan(device, dtype):
 def test_the_row_plan_holds_every_model_width_in_registers():
     for width in (1152, 1280, 1536, 1920, 2048, 2432, 3072, 3584, 3840, 4096, 5120, 6144):
         for dtype in DTYPES:
-            lanes, packs = row_plan(width, dtype)
+            lanes, packs, _ = row_plan(width, dtype)
             assert width * dtype.itemsize <= lanes * packs * 16 <= 4 / 3 * width * dtype.itemsize

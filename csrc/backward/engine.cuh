@@ -47,10 +47,10 @@ bool launch_held_walk(const Program& program, const Pass& pass, const Totals& to
 template <int kCount, class Program>
 void launch_looping_walk(const Program& program, const Pass& pass, const Totals& totals,
                          int64_t elements, const Stream& stream) {
-  using Team = LoopingTeam<StridedTile<kCount>, PairReducer>;
+  using Team = LoopingTeam<ElementTile<kCount>, PairReducer>;
   const int64_t lanes =
-      std::min<int64_t>(round_lanes(ceil_div(elements, kCount)), kMaxStridedLanes);
-  launch_walk<Team, ScratchStore, kMaxStridedLanes>(program, pass, totals, lanes, stream);
+      std::min<int64_t>(round_lanes(ceil_div(elements, kCount)), kMaxLoopingLanes);
+  launch_walk<Team, ScratchStore, kMaxLoopingLanes>(program, pass, totals, lanes, stream);
 }
 
 // For a program that works on any tile, and has packable(count).
@@ -70,7 +70,7 @@ void launch_backward(const Program& program, const Pass& pass, const Totals& tot
     if (plan.packs == 2) hold(HoldingTeam<PackedTile<T, kCount, 2>, PairReducer>{});
     if (plan.packs == 3) hold(HoldingTeam<PackedTile<T, kCount, 3>, PairReducer>{});
   });
-  if (!launched) launch_looping_walk<kWalkElements>(program, pass, totals, pass.width, stream);
+  if (!launched) launch_looping_walk<kLoopingElements>(program, pass, totals, pass.width, stream);
 }
 
 }  // namespace ditfuse

@@ -119,20 +119,25 @@ DITFUSE_SHARED void walk_item(const Program& program, const Pass& pass, Team& te
   const auto row_at = [&](uint32_t at) {
     return start + static_cast<uint32_t>(walk.steps.offset(at));
   };
+  // The item's first position from here on.
+  const auto seek = [&](uint32_t at) {
+    for (; walk.by_choice && at < walk.length; at += walk.chunks) {
+      const int pick = program.pick(row_at(at));
+      // An index out of range is negative, and its row goes with the first choice.
+      if ((pick < 0 ? 0 : pick) == walk.choice_of(item)) break;
+    }
+    return at;
+  };
 
   each_sum([&](const Sum& sum) {
     team.each_tile(pass.width, [&](const auto& tile) { store.clear(tile, sum); });
     team.synchronize();  // a program may share the columns out differently
   });
-  for (uint32_t at = walk.chunk_of(item); at < walk.length; at += walk.chunks) {
+  for (uint32_t at = seek(walk.chunk_of(item)); at < walk.length;) {
     const uint32_t row = row_at(at);
-    const int pick = program.pick(row);
-    // An index out of range is negative, and its row goes with the first choice.
-    if (walk.by_choice && (pick < 0 ? 0 : pick) != walk.choice_of(item)) continue;
-    if (at + walk.chunks < walk.length && !walk.by_choice) {
-      program.look_ahead(team, row_at(at + walk.chunks));
-    }
-    program.differentiate(team, sink, row, pick);
+    at = seek(at + walk.chunks);
+    if (at < walk.length) program.look_ahead(team, row_at(at));
+    program.differentiate(team, sink, row, program.pick(row));
   }
   each_sum([&](const Sum& sum) {
     team.synchronize();

@@ -1,22 +1,18 @@
 // The thread layout for a backward pass, which holds about twice what a forward does.
 #pragma once
 
-#include <algorithm>
-
 #include "common/lanes.h"
 #include "row/plan.h"
 
 namespace ditfuse {
 
 inline constexpr int kMaxWalkLanes = 512;
-inline constexpr int kWalkElements = 8;  // a lane's columns in one step of the looping kernel
 
 inline RowPlan plan_walk(int64_t width, int element_size, bool packable) {
   const int64_t per_pack = kPackBytes / element_size;
   const int64_t row_packs = width / per_pack;
   if (!packable || width % per_pack != 0 || row_packs > 3 * kMaxWalkLanes) {
-    const int64_t lanes = round_lanes(ceil_div(width, kWalkElements));
-    return {static_cast<int>(std::min<int64_t>(lanes, kMaxStridedLanes)), 0};
+    return plan_loop(width);
   }
   const auto two = static_cast<int>(round_lanes(ceil_div(row_packs, 2)));
   const auto three = static_cast<int>(round_lanes(ceil_div(row_packs, 3)));

@@ -38,9 +38,10 @@ PYBIND11_MODULE(_C, m) {
 
   py::class_<RowPlan>(m, "RowPlan")
       .def_readonly("lanes", &RowPlan::lanes)
-      .def_readonly("packs", &RowPlan::packs);
+      .def_readonly("packs", &RowPlan::packs)
+      .def_readonly("group", &RowPlan::group);
   m.def("plan_row", &plan_row, py::arg("width"), py::arg("element_size"),
-        py::arg("packable") = true);
+        py::arg("packable") = true, py::arg("dense") = true);
 
   m.def("plan_walk", &plan_walk, py::arg("width"), py::arg("element_size"),
         py::arg("packable") = true);

@@ -14,10 +14,11 @@ namespace ditfuse {
 
 // Every thread of every kernel calls this before it touches global memory. Only then is the next
 // kernel let in, so that it can never run ahead of the one before ours.
+template <bool kLetsNextIn = true>
 DITFUSE_DEVICE void wait_for_previous_kernel() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+  if constexpr (kLetsNextIn) asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

@@ -24,14 +24,15 @@ struct Modulation {
   int64_t pick_step = 0;  // bytes between the rows that the index chooses from
   Operand table;
 
-  // kTables is false in the kernels for calls with no table, which need fewer registers.
+  // `picked` is what `choose` gave. kTables is false in the kernels for calls with no table, which
+  // need fewer registers.
   template <bool kTables, class Tile, class F>
-  DITFUSE_SHARED void visit(const Tile& tile, uint32_t row, int pick, F&& f) const {
+  DITFUSE_SHARED void visit(const Tile& tile, uint32_t row, const Span& picked, F&& f) const {
     if constexpr (kTables) {
       if (!present()) return;
       typename Tile::Values sum;
       if (rows.present()) {
-        tile.visit(picked(row, pick),
+        tile.visit(picked,
                    [&](const auto& values) { tile.each([&](int i) { sum[i] = values[i]; }); });
       } else {
         tile.each([&](int i) { sum[i] = -0.0f; });  // the one value that changes no addend
@@ -42,19 +43,19 @@ struct Modulation {
       }
       f(sum);
     } else if (rows.present()) {
-      tile.visit(picked(row, pick), f);
+      tile.visit(picked, f);
     }
   }
 
   // Visits the rows and then the table, for a caller that is linear in their sum.
   template <class Tile, class F>
   DITFUSE_SHARED void visit_parts(const Tile& tile, uint32_t row, int pick, F&& f) const {
-    if (rows.present() && pick != RowIndex::kOutOfRange) tile.visit(picked(row, pick), f);
+    if (rows.present() && pick != RowIndex::kOutOfRange) tile.visit(choose(rows.row(row), pick), f);
     if (table.present()) tile.visit(table.row(row), f);
   }
 
-  DITFUSE_SHARED Span picked(uint32_t row, int pick) const {
-    return rows.row(row).offset(pick * pick_step);
+  DITFUSE_SHARED Span choose(const Span& first, int pick) const {
+    return first.offset(pick * pick_step);
   }
 
   DITFUSE_SHARED bool present() const { return rows.present() || table.present(); }

@@ -62,6 +62,8 @@ struct Operand {
 
   DITFUSE_SHARED bool present() const { return data != nullptr; }
 
+  DITFUSE_SHARED bool varies() const { return row_step != 0 || jump_count != 0; }
+
   DITFUSE_SHARED Span first_row() const { return {data, column_step, dtype}; }
 
   DITFUSE_SHARED int64_t offset(uint32_t r) const {
@@ -85,17 +87,19 @@ struct Operand {
 
 // Whether the packed kernels, which move `count` columns at a time, can take these operands.
 // Streams (activations and results) share one dtype. A parameter has that dtype or float32,
-// or is one value a row.
+// or is one value a row. Single elements may have any mix of dtypes.
 inline bool packable(int count, int64_t width, std::initializer_list<const Operand*> streams,
                      std::initializer_list<const Operand*> parameters = {}) {
   const DType dtype = (*streams.begin())->dtype;
+  const auto fits = [&](const Operand& operand, DType other) {
+    return (count == 1 || operand.dtype == dtype || operand.dtype == other) && operand.packs(count);
+  };
   for (const Operand* stream : streams) {
-    if (stream->present() && (stream->dtype != dtype || !stream->packs(count))) return false;
+    if (stream->present() && !fits(*stream, dtype)) return false;
   }
   for (const Operand* parameter : parameters) {
     if (!parameter->present() || parameter->column_step == 0) continue;
-    if (parameter->dtype != dtype && parameter->dtype != DType::kFloat32) return false;
-    if (!parameter->packs(count)) return false;
+    if (!fits(*parameter, DType::kFloat32)) return false;
   }
   return width % count == 0;
 }

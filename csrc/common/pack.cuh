@@ -2,11 +2,33 @@
 #pragma once
 
 #include "common/dtype.h"
+#include "common/lanes.h"
 
 namespace ditfuse {
 
-// Activations are read once, so they bypass L1 and leave it to the parameters.
-enum class Reuse { kOnce, kOften };
+// A brief load bypasses L1, and its line is among the first to leave L2. That is 2% slower for a
+// plain stream, and pays only where the caches have something else to hold.
+enum class Caching { kUsual, kBrief };
+
+// Brings a sector into L1, where a prefetch instruction stops at L2, by copying a word of it that
+// nobody reads. It lands in one of the thread's `words` of dynamic shared memory, so the thread
+// must call finish_prefetches before it ends.
+DITFUSE_DEVICE void prefetch_sector([[maybe_unused]] const char* address, [[maybe_unused]] int word,
+                                    [[maybe_unused]] int words) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  extern __shared__ uint32_t unread[];
+  const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
+  const uint32_t* const own = unread + thread / kWarp * kWarp * words + thread % kWarp;
+  const auto to = static_cast<uint32_t>(__cvta_generic_to_shared(own + word * kWarp));
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(address));
+#endif
+}
+
+DITFUSE_DEVICE void finish_prefetches() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;");
+#endif
+}
 
 // Starts a line on its way from DRAM to L2.
 DITFUSE_DEVICE void request_line(const char* address) {
@@ -25,19 +47,19 @@ struct Pack {
 
   uint32_t words[kWords] = {};
 
-  template <Reuse kReuse>
+  template <Caching kCaching>
   DITFUSE_DEVICE void load(const char* address) {
     DITFUSE_UNROLL
     for (int w = 0; w < kWords; w += 4) {
       uint32_t* to = words + w;
       const char* from = address + 4 * w;
-      if constexpr (kWords == 2 && kReuse == Reuse::kOnce) {
+      if constexpr (kWords == 2 && kCaching == Caching::kBrief) {
         asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
                      : "=r"(to[0]), "=r"(to[1])
                      : "l"(from));
       } else if constexpr (kWords == 2) {
         asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(from));
-      } else if constexpr (kReuse == Reuse::kOnce) {
+      } else if constexpr (kCaching == Caching::kBrief) {
         asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                      : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                      : "l"(from));
@@ -55,8 +77,12 @@ struct Pack {
     } else if constexpr (std::is_same_v<T, BFloat16>) {
       return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
     } else {
-      const auto pair = bit_cast<__half2_raw>(words[i / 2]);
-      return widen(Half{i % 2 ? pair.y : pair.x});
+      // Written in C++, the halves are moved to registers of their own first.
+      float low, high;
+      asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
+          : "=f"(low), "=f"(high)
+          : "r"(words[i / 2]));
+      return i % 2 ? high : low;
     }
   }
 

@@ -9,16 +9,17 @@
 
 namespace ditfuse {
 
-// Which columns a thread holds: kRuns runs of kRun neighbours.
-template <int kRun, int kRuns>
+// Which columns a thread holds: kRuns runs of kRun neighbours. With kGroup, only that many lanes
+// take turns, on a stretch of their own, so that the compiler knows the distance between runs.
+template <int kRun, int kRuns, int kGroup = 0>
 class TileShape {
  public:
   static constexpr int kSize = kRun * kRuns;
   using Values = Floats<kSize>;
 
   DITFUSE_DEVICE TileShape(int64_t begin, int64_t width, int lane, int lanes)
-      : first_(begin + lane * kRun),
-        pitch_(lanes * kRun),
+      : first_(begin + (lane + (lane & -kGroup) * (kRuns - 1)) * kRun),
+        pitch_((kGroup ? kGroup : lanes) * kRun),
         remaining_(static_cast<int>(min(width - first_, int64_t{1} << 30))) {}
 
   DITFUSE_DEVICE int64_t column(int i) const { return first_ + (i / kRun * pitch_ + i % kRun); }
@@ -34,10 +35,10 @@ class TileShape {
     float total = 0.0f;
     DITFUSE_UNROLL
     for (int run = 0; run < kRuns; ++run) {
-      float part = 0.0f;
+      float part = kRun == 1 ? total : 0.0f;
       DITFUSE_UNROLL
       for (int i = 0; i < kRun; ++i) part = f(run * kRun + i, part);
-      total += holds(run) ? part : 0.0f;
+      if (holds(run)) total = kRun == 1 ? part : total + part;
     }
     return total;
   }
@@ -53,7 +54,7 @@ class TileShape {
     DITFUSE_UNROLL
     for (int run = 0; run < kRuns; ++run, address += pitch) {
       // Keeps one running address in registers, where the compiler would keep one for each run.
-      asm volatile("" : "+l"(address));
+      if constexpr (kGroup == 0) asm volatile("" : "+l"(address));
       __builtin_assume(__isGlobal(address));
       if (holds(run)) f(run, address);
     }
@@ -70,17 +71,18 @@ template <class T, int kCount, int kPacks>
 class PackedTile : public TileShape<kCount, kPacks> {
   using Shape = TileShape<kCount, kPacks>;
 
-  template <class U, Reuse kReuse>
+  template <class U, Caching kCaching>
   DITFUSE_DEVICE Packs<U, kCount, kPacks> read(const Span& span) const {
     Packs<U, kCount, kPacks> result;
     this->each_address(span.data, sizeof(U), [&](int pack, const char* address) {
-      result.packs[pack].template load<kReuse>(address);
+      result.packs[pack].template load<kCaching>(address);
     });
     return result;
   }
 
  public:
   using Shape::Shape;
+  static constexpr int kPrefetchWords = kMostPrefetches * kPacks;
 
   static std::string name() {
     return std::string(info(kDTypeOf<T>).name) + "/" + std::to_string(kPacks) + "x" +
@@ -88,28 +90,29 @@ class PackedTile : public TileShape<kCount, kPacks> {
   }
 
   DITFUSE_DEVICE Packs<T, kCount, kPacks> fetch(const Span& span) const {
-    return read<T, Reuse::kOnce>(span);
+    return read<T, Caching::kUsual>(span);
   }
 
-  DITFUSE_DEVICE Packs<T, kCount, kPacks> fetch_to_keep(const Span& span) const {
-    return read<T, Reuse::kOften>(span);
+  DITFUSE_DEVICE Packs<T, kCount, kPacks> fetch_once(const Span& span) const {
+    return read<T, Caching::kBrief>(span);
   }
 
   // The branch is uniform, and saves compiling a kernel for each mix of dtypes.
   template <class F>
   DITFUSE_DEVICE void visit(const Span& span, F&& f) const {
-    if (span.step == 0) {
+    if (sizeof(T) == 2 && span.step == sizeof(T)) {
+      f(fetch(span));
+    } else if (span.step == 0) {
       f(Repeated{load_float(span.data, span.dtype)});
-    } else if (std::is_same_v<T, float> || span.dtype == DType::kFloat32) {
-      f(read<float, Reuse::kOften>(span));
     } else {
-      f(read<T, Reuse::kOften>(span));
+      f(read<float, Caching::kUsual>(span));
     }
   }
 
-  DITFUSE_DEVICE void prefetch(const Span& span) const {
-    this->each_address(span.data, static_cast<int>(span.step), [](int, const char* address) {
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+  DITFUSE_DEVICE void prefetch(const Span& span, int number) const {
+    if (span.step == 0) return;
+    this->each_address(span.data, static_cast<int>(span.step), [&](int pack, const char* address) {
+      prefetch_sector(address, number * kPacks + pack, kPrefetchWords);
     });
   }
 
@@ -135,43 +138,56 @@ class PackedTile : public TileShape<kCount, kPacks> {
   }
 };
 
-// For any width, strides, alignment and mix of dtypes: kCount single elements.
-template <int kCount>
-class StridedTile : public TileShape<1, kCount> {
-  using Shape = TileShape<1, kCount>;
+// For any width, alignment and mix of dtypes: kCount single elements. With kGroup the operands must
+// pass `packable` for single elements; without it they may have any strides.
+template <int kCount, int kGroup = 0>
+class ElementTile : public TileShape<1, kCount, kGroup> {
+  using Shape = TileShape<1, kCount, kGroup>;
+
+  template <class T, class F>
+  DITFUSE_DEVICE void each_element(const Span& span, F&& f) const {
+    this->each_address(span.data, kGroup ? sizeof(T) : span.step, f);
+  }
 
  public:
   using Shape::Shape;
+  static constexpr int kPrefetchWords = 0;
 
-  static std::string name() { return "strided"; }
+  static std::string name() { return kGroup ? "dense/" + std::to_string(kGroup) : "strided"; }
 
   DITFUSE_DEVICE Floats<kCount> fetch(const Span& span) const {
     Floats<kCount> values = {};
-    with_float_type(span.dtype, [&](auto type) {
-      using T = decltype(type);
-      T raw[kCount] = {};
-      this->each_address(span.data, span.step,
-                         [&](int i, const char* address) { raw[i] = load<T>(address); });
-      this->each([&](int i) { values[i] = widen(raw[i]); });
+    if (span.dtype == DType::kFloat32) {
+      each_element<float>(span, [&](int i, const char* from) { values[i] = load<float>(from); });
+      return values;
+    }
+    uint32_t bits[kCount] = {};
+    each_element<Half>(span, [&](int i, const char* from) {
+      asm volatile("ld.global.u16 %0, [%1];" : "=r"(bits[i]) : "l"(from));
     });
+    if (span.dtype == DType::kBFloat16) {
+      this->each([&](int i) { values[i] = __uint_as_float(bits[i] << 16); });
+    } else {
+      this->each([&](int i) { values[i] = widen(Half{static_cast<uint16_t>(bits[i])}); });
+    }
     return values;
   }
 
-  DITFUSE_DEVICE Floats<kCount> fetch_to_keep(const Span& span) const { return fetch(span); }
+  DITFUSE_DEVICE Floats<kCount> fetch_once(const Span& span) const { return fetch(span); }
+
+  DITFUSE_DEVICE void prefetch(const Span&, int) const {}
 
   template <class F>
   DITFUSE_DEVICE void visit(const Span& span, F&& f) const {
+    if (kGroup && span.step == 0) return f(Repeated{load_float(span.data, span.dtype)});
     f(fetch(span));
   }
-
-  DITFUSE_DEVICE void prefetch(const Span&) const {}
 
   DITFUSE_DEVICE void store(const Span& span, const Floats<kCount>& values) const {
     with_float_type(span.dtype, [&](auto type) {
       using T = decltype(type);
-      this->each_address(span.data, span.step, [&](int i, char* address) {
-        *reinterpret_cast<T*>(address) = narrow<T>(values[i]);
-      });
+      each_element<T>(span,
+                      [&](int i, char* to) { *reinterpret_cast<T*>(to) = narrow<T>(values[i]); });
     });
   }
 

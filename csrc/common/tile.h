@@ -1,11 +1,11 @@
 // A tile is the part of a row that one thread works on at a time. Ops are written once against
-// this interface, which PackedTile and StridedTile (CUDA) and CpuTile implement:
+// this interface, which PackedTile and ElementTile (CUDA) and CpuTile implement:
 //
 //   Values              float32 storage for one value a column
 //   fetch(span)         starts reading an activation; the result is indexed like Values
-//   fetch_to_keep(span) the same for an activation that is fetched again soon
+//   fetch_once(span)    the same, for a pass that needs the caches for something else
 //   visit(span, f)      reads a parameter of any dtype, and calls f with its values
-//   prefetch(span)      a hint that the span is visited later
+//   prefetch(span, n)   the row's n-th hint that a span is visited later; for the row engine alone
 //   request(span)       a hint that the span is fetched soon; for packed tiles alone
 //   store(span, values) rounds and writes an activation
 //   write(span, values) the same for new rows that may be float32 instead
@@ -17,6 +17,8 @@
 #include "common/operand.h"
 
 namespace ditfuse {
+
+inline constexpr int kMostPrefetches = 2;
 
 template <int kSize>
 struct Floats {
@@ -41,13 +43,5 @@ struct Lazy {
 
   DITFUSE_SHARED float operator[](int i) const { return f(i); }
 };
-
-// Rounds in place, for ops that must round where eager PyTorch does.
-template <class Tile>
-DITFUSE_SHARED void round_to(DType dtype, const Tile& tile, typename Tile::Values& values) {
-  with_float_type(dtype, [&](auto type) {
-    tile.each([&](int i) { values[i] = widen(narrow<decltype(type)>(values[i])); });
-  });
-}
 
 }  // namespace ditfuse

@@ -19,10 +19,10 @@ class CpuTile {
   int64_t column(int i) const { return begin_ + i; }
 
   Values fetch(const Span& span) const;
-  Values fetch_to_keep(const Span& span) const { return fetch(span); }
+  Values fetch_once(const Span& span) const { return fetch(span); }
   void store(const Span& span, const Values& values) const;
   void write(const Span& span, const Values& values) const { store(span, values); }
-  void prefetch(const Span&) const {}
+  void prefetch(const Span&, int) const {}
 
   template <class F>
   void visit(const Span& span, F&& f) const {

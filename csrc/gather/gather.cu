@@ -21,8 +21,10 @@ __global__ void __launch_bounds__(kTile* kLines)
   __shared__ T tile[kTile * kPitch];
   __shared__ int64_t offsets[2][kTile];
 
-  const int64_t top = int64_t{blockIdx.x / across} * kTile;
-  const int64_t left = int64_t{blockIdx.x % across} * kTile;
+  // From the end, so that the next kernel finds the first rows in L2.
+  const uint32_t block = gridDim.x - 1 - blockIdx.x;
+  const int64_t top = int64_t{block / across} * kTile;
+  const int64_t left = int64_t{block % across} * kTile;
   const int lane = threadIdx.x;
   // Positions past an edge repeat the last one, so the reads below need no guard.
   if (threadIdx.y < 2) {

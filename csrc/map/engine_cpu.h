@@ -15,7 +15,7 @@ void run_map(const Program& program, int64_t rows_per_item = 1) {
   const int64_t elements = std::min<int64_t>(program.width, CpuTile::kSize) * rows_per_item;
   parallel_for(program.rows * tiles, elements, [&](int64_t item) {
     program(CpuTile(item % tiles * CpuTile::kSize, program.width),
-            static_cast<uint32_t>(item / tiles));
+            program.locate(static_cast<uint32_t>(item / tiles)));
   });
 }
 

@@ -1,6 +1,8 @@
 // The row engine on CUDA.
 #pragma once
 
+#include <algorithm>
+
 #include "common/launch.cuh"
 #include "row/engine.h"
 #include "row/plan.h"
@@ -8,38 +10,58 @@
 
 namespace ditfuse {
 
-template <class Program, class Team, int kMaxThreads>
-__global__ void __launch_bounds__(kMaxThreads) row_kernel(const __grid_constant__ Program program) {
-  const uint32_t row = blockIdx.x * blockDim.y + threadIdx.y;
-  const bool has_row = row < program.rows;
+// Without a limit the compiler takes more registers than leave enough rows in flight.
+template <class Program, class Team, int kRegisters>
+__global__ void __maxnreg__(kRegisters) row_kernel(const __grid_constant__ Program program) {
+  const uint32_t number = blockIdx.x * blockDim.y + threadIdx.y;
+  const bool has_row = number < program.rows;
   const int width = has_row ? program.width : 0;
+  const auto row = program.locate(has_row ? number : 0);
   Team team;
   wait_for_previous_kernel();
-  normalize_row(program, team, has_row ? row : 0, width);
+  normalize_row(program, team, row, width);
+  finish_prefetches();
 }
 
-template <class Team, int kMaxThreads, class Program>
+template <class Team, int kWantedRegisters, int kMaxLanes, class Program>
 void launch_row_kernel(const Program& program, int lanes, const Stream& stream) {
+  constexpr int kRegisters = std::min({kWantedRegisters, kBlockRegisters / kMaxLanes, 255});
   const int rows = rows_per_block(lanes);
-  launch(cuda_variant<Program, typename Team::Tile>, row_kernel<Program, Team, kMaxThreads>,
-         ceil_div(program.rows, rows), dim3(lanes, rows), stream, program);
+  Block block{dim3(lanes, rows)};
+  block.shared_bytes = lanes * rows * Team::Tile::kPrefetchWords * sizeof(uint32_t);
+  launch(cuda_variant<Program, typename Team::Tile>, row_kernel<Program, Team, kRegisters>,
+         ceil_div(program.rows, rows), block, stream, program);
 }
 
 template <class T, int kPacks, class Program>
 void launch_packed_rows(const Program& program, int lanes, const Stream& stream) {
-  using Team = HoldingTeam<PackedTile<T, kPackBytes / sizeof(T), kPacks>>;
-  launch_row_kernel<Team, max_lanes(kPacks)>(program, lanes, stream);
+  using Tile = PackedTile<T, kPackBytes / sizeof(T), kPacks>;
+  launch_row_kernel<HoldingTeam<Tile>, Program::registers(kPacks), max_lanes(Tile::kSize)>(
+      program, lanes, stream);
+}
+
+template <class Program>
+void launch_unpacked_rows(const Program& program, const RowPlan& plan, const Stream& stream) {
+  // A thread's elements take a register each, as four vectors would.
+  constexpr int kRegisters = Program::registers(4);
+  if (plan.group == 0) {
+    using Team = LoopingTeam<ElementTile<kLoopingElements>>;
+    return launch_row_kernel<Team, 2 * kRegisters, kMaxLoopingLanes>(program, plan.lanes, stream);
+  }
+  const auto hold = [&](auto team) {
+    launch_row_kernel<decltype(team), kRegisters, kMaxDenseLanes>(program, plan.lanes, stream);
+  };
+  if (plan.group == kWarp) return hold(HoldingTeam<ElementTile<kDenseElements, kWarp>>{});
+  hold(HoldingTeam<ElementTile<kDenseElements, kNarrowGroup>>{});
 }
 
 template <class Program>
 void launch_rows(const Program& program, const Stream& stream) {
   const DType dtype = program.x.dtype;
   const int size = info(dtype).size;
-  const RowPlan plan = plan_row(program.width, size, program.packable(kPackBytes / size));
-  if (plan.packs == 0) {
-    using Team = LoopingTeam<StridedTile<kStridedElements>>;
-    return launch_row_kernel<Team, kMaxStridedLanes>(program, plan.lanes, stream);
-  }
+  const bool packable = program.packable(kPackBytes / size);
+  const RowPlan plan = plan_row(program.width, size, packable, packable || program.packable(1));
+  if (plan.packs == 0) return launch_unpacked_rows(program, plan, stream);
   with_float_type(dtype, [&](auto type) {
     using T = decltype(type);
     if (plan.packs == 2) return launch_packed_rows<T, 2>(program, plan.lanes, stream);

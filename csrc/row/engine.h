@@ -2,7 +2,9 @@
 //
 // A Program supplies
 //   rows, width, x (whose dtype picks the kernel), population, centered(), packable(count)
-//   Row, made from a row's number, which carries notes from the prologue to the epilogue
+//   registers(packs)                         the most for a CUDA thread that holds so many vectors
+//   locate(number)                           a row's addresses, with room for the prologue's notes;
+//                                            it reads no tensor
 //   prologue(tile, row, values)              fills the values to be normalised
 //   epilogue(tile, row, values, statistics)  turns them into results and stores those
 // A Team, the threads that share a row, supplies
@@ -95,10 +97,8 @@ class HeldRow {
 };
 
 // `width` is 0 for a team without a row, which must still join its warp's shuffles.
-template <class Program, class Team>
-DITFUSE_SHARED void normalize_row(const Program& program, Team& team, uint32_t number,
-                                  int64_t width) {
-  typename Program::Row row{number};
+template <class Program, class Team, class Row>
+DITFUSE_SHARED void normalize_row(const Program& program, Team& team, Row row, int64_t width) {
   typename Team::Tile::Values values;
   const auto load = [&](const auto& tile) { program.prologue(tile, row, values); };
   HeldRow<Team> held(team, width, load);

@@ -27,7 +27,7 @@ void run_rows(const Program& program) {
   cpu_variant<Program>.count_launch();
   parallel_for(program.rows, program.width, [&](int64_t row) {
     CpuTeam team;
-    normalize_row(program, team, static_cast<uint32_t>(row), program.width);
+    normalize_row(program, team, program.locate(static_cast<uint32_t>(row)), program.width);
   });
 }
 

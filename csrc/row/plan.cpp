@@ -6,12 +6,20 @@
 
 namespace ditfuse {
 
-RowPlan plan_row(int64_t width, int element_size, bool packable) {
-  const int64_t per_pack = kPackBytes / element_size;
+RowPlan plan_loop(int64_t width) {
+  const int64_t lanes = round_lanes(ceil_div(width, kLoopingElements));
+  return {static_cast<int>(std::min<int64_t>(lanes, kMaxLoopingLanes)), 0};
+}
+
+RowPlan plan_row(int64_t width, int element_size, bool packable, bool dense) {
+  const int per_pack = kPackBytes / element_size;
   const int64_t row_packs = width / per_pack;
-  if (!packable || width % per_pack != 0 || row_packs > kMaxRowPacks) {
-    const int64_t lanes = round_lanes(ceil_div(width, kStridedElements));
-    return {static_cast<int>(std::min<int64_t>(lanes, kMaxStridedLanes)), 0};
+  if (!packable || width % per_pack != 0 || width > kMaxPackedWidth) {
+    if (!dense || width > kMaxDenseLanes * kDenseElements) return plan_loop(width);
+    // Whole warps touch the fewest cache lines, but would leave most of a narrow row's slots idle.
+    const int group = 2 * width > kWarp * kDenseElements ? kWarp : kNarrowGroup;
+    const int64_t groups = ceil_div(width, group * kDenseElements);
+    return {static_cast<int>(round_lanes(groups * group)), 0, group};
   }
   const auto with = [&](int packs) {
     return RowPlan{static_cast<int>(round_lanes(ceil_div(row_packs, packs))), packs};
@@ -21,10 +29,10 @@ RowPlan plan_row(int64_t width, int element_size, bool packable) {
   // The tiling that leaves the fewest idle slots. The earlier wins a tie, unless its block is so
   // large that few fit on a multiprocessor.
   constexpr int kRoomyLanes = 256;
-  RowPlan best{kMaxRowPacks + 1, 1};
+  RowPlan best{kMaxPackedWidth, 1};
   for (const int packs : {3, 2, 4}) {
     const RowPlan plan = with(packs);
-    if (plan.lanes > max_lanes(packs)) continue;
+    if (plan.lanes > max_lanes(packs * per_pack)) continue;
     const int saved = best.lanes * best.packs - plan.lanes * plan.packs;
     if (saved > 0 || (saved == 0 && best.lanes > kRoomyLanes && plan.lanes < best.lanes))
       best = plan;

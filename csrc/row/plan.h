@@ -7,18 +7,29 @@
 namespace ditfuse {
 
 inline constexpr int kPackBytes = 16;
-inline constexpr int kMaxRowPacks = 2048;    // the widest row that a block holds in registers
-inline constexpr int kStridedElements = 16;  // a lane's columns in one pass of the looping kernel
-inline constexpr int kMaxStridedLanes = 256;
+inline constexpr int kMaxPackedWidth = 16384;  // the widest row that a block holds in registers
+inline constexpr int kBlockRegisters = 65536;
 
-// Bigger fragments need more registers than a block of 1024 threads can give each.
-constexpr int max_lanes(int packs) { return packs == 2 ? 1024 : 512; }
+// Rows that have no whole vectors are held as single elements.
+inline constexpr int kDenseElements = 16;  // a lane
+inline constexpr int kMaxDenseLanes = 512;
+inline constexpr int kNarrowGroup = 8;
+
+// Any other row is walked along.
+inline constexpr int kLoopingElements = 8;  // a lane, in one step
+inline constexpr int kMaxLoopingLanes = 256;
+
+// More values need more registers than a block of 1024 threads can give each.
+constexpr int max_lanes(int values) { return values <= 16 ? 1024 : 512; }
 
 struct RowPlan {
-  int lanes;  // threads a row
-  int packs;  // 16-byte vectors a thread; 0 selects the looping kernel
+  int lanes;      // threads a row
+  int packs;      // 16-byte vectors a thread; 0 for single elements
+  int group = 0;  // lanes that take turns on single elements; 0 selects the looping kernel
 };
 
-RowPlan plan_row(int64_t width, int element_size, bool packable);
+// `dense` says that every operand's columns are neighbours, and `packable` that they are vectors.
+RowPlan plan_row(int64_t width, int element_size, bool packable, bool dense);
+RowPlan plan_loop(int64_t width);
 
 }  // namespace ditfuse

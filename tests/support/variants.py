@@ -15,9 +15,19 @@ def plan_boundaries(plan, widths):
     return sorted({widths[0], *itertools.chain(*changes)})
 
 
-def row_plan(width, dtype, packable=True):
-    plan = _C.plan_row(width, dtype.itemsize, packable)
-    return plan.lanes, plan.packs
+def row_plan(width, dtype, dense=True):
+    plan = _C.plan_row(width, dtype.itemsize, packable=dense, dense=dense)
+    return plan.lanes, plan.packs, plan.group
+
+
+def row_tile(width, dtype):
+    """How the name of the kernel for contiguous rows ends."""
+    _, packs, group = row_plan(width, dtype)
+    return f"/{packs}x16B" if packs else f"/dense/{group}" if group else "/strided"
+
+
+def moves_elements(variant):
+    return "/dense" in variant or "/strided" in variant
 
 
 def walk_plan(width, dtype):
@@ -61,7 +71,7 @@ def every_variant(device):
         # For each tier, a row within a warp, one across warps, and one that leaves lanes idle.
         for packs in (5, 48, 128, 191, 256, 320, 2048):
             yield from row_calls(make, packs * per_pack)
-        for width in (65, 5001):
+        for width in (65, 2501, 8195):
             yield from row_calls(make, width)
         for width in (7, 12, 16, 768, 4100, 4104):
             yield from map_calls(make, width)

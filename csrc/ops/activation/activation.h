@@ -59,18 +59,26 @@ struct ActivationProgram : Activation {
     }
   }
 
+  struct Row {
+    Span a, b, out;
+  };
+
+  DITFUSE_SHARED Row locate(uint32_t r) const {
+    return {a.row(r), kGated ? b.row(r) : Span{}, out.row(r)};
+  }
+
   template <class Tile>
-  DITFUSE_SHARED void operator()(const Tile& tile, uint32_t row) const {
+  DITFUSE_SHARED void operator()(const Tile& tile, const Row& row) const {
     typename Tile::Values values;
-    const auto inputs = tile.fetch(a.row(row));
+    const auto inputs = tile.fetch(row.a);
     if constexpr (kGated) {
-      const auto factors = tile.fetch(b.row(row));
+      const auto factors = tile.fetch(row.b);
       activate(tile, inputs, values);
       tile.each([&](int i) { values[i] *= factors[i]; });
     } else {
       activate(tile, inputs, values);
     }
-    tile.store(out.row(row), values);
+    tile.store(row.out, values);
   }
 };
 

@@ -44,14 +44,14 @@ struct NormBackwardProgram : NormBackward, AnyTeam {
     decltype(std::declval<Tile>().fetch(Span{})) g;
     const auto load = [&](const Tile& tile) {
       if constexpr (kResidual) {
-        const auto xs = tile.fetch_to_keep(sum.update.row(row));  // for the gate's gradient
-        const auto residuals = tile.fetch(residual.row(row));
-        g = tile.fetch(grad_y.row(row));
+        const auto xs = tile.fetch(sum.update.row(row));  // for the gate's gradient
+        const auto residuals = tile.fetch_once(residual.row(row));
+        g = tile.fetch_once(grad_y.row(row));
         tile.each([&](int i) { h[i] = residuals[i]; });
         sum.add_gated(tile, row, pick, xs, h);
       } else {
-        const auto xs = tile.fetch(sum.update.row(row));
-        g = tile.fetch(grad_y.row(row));
+        const auto xs = tile.fetch_once(sum.update.row(row));
+        g = tile.fetch_once(grad_y.row(row));
         tile.each([&](int i) { h[i] = xs[i]; });
       }
       undo_scale(tile, row, pick, g, u);
@@ -73,7 +73,7 @@ struct NormBackwardProgram : NormBackward, AnyTeam {
       });
       if constexpr (kResidual) {
         if (sum.grad_sum.present()) {
-          const auto other = tile.fetch(sum.grad_sum.row(row));
+          const auto other = tile.fetch_once(sum.grad_sum.row(row));
           tile.each([&](int i) { u[i] += other[i]; });
         }
         emit_terms(tile, sink, row, pick, g, h);
@@ -90,7 +90,7 @@ struct NormBackwardProgram : NormBackward, AnyTeam {
   DITFUSE_SHARED void undo_scale(const Tile& tile, uint32_t row, int pick, const Fetched& g,
                                  typename Tile::Values& result) const {
     if (pick != RowIndex::kOutOfRange && scale.rows.present()) {
-      tile.visit(scale.picked(row, pick), [&](const auto& s) {
+      tile.visit(scale.choose(scale.rows.row(row), pick), [&](const auto& s) {
         tile.each([&](int i) { result[i] = fmaf(g[i], s[i], g[i]); });
       });
     } else {

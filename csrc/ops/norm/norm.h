@@ -10,18 +10,19 @@
 
 namespace ditfuse {
 
-// The first rows find the parameters in DRAM, and would wait for one after the other once their
-// statistic is known. Later rows find them in L1.
-template <class Tile, class... Operands>
-DITFUSE_SHARED void warm_parameters(const Tile& tile, uint32_t row, const Operands&... parameters) {
+// A thread would wait for one parameter after the other once its statistic is known. Past the first
+// rows, a parameter that all rows share is in L1 already.
+DITFUSE_SHARED bool is_cold(const Operand& parameter, uint32_t row) {
   constexpr uint32_t kFirstRows = 256;
-  if (row >= kFirstRows) return;
-  ((parameters.present() ? tile.prefetch(parameters.row(row)) : void()), ...);
+  return row < kFirstRows || parameter.varies();
 }
 
 // out = x / rms(x) * weight
 struct RmsNorm {
-  using Row = uint32_t;
+  struct Row {
+    uint32_t number;
+    Span x, out;
+  };
 
   int64_t rows;
   int width;
@@ -29,25 +30,27 @@ struct RmsNorm {
   Operand x, weight, out;
 
   static std::string name() { return "rmsnorm"; }
+  static constexpr int registers(int packs) { return packs == 2 ? 40 : 64; }
   bool packable(int count) const { return ditfuse::packable(count, width, {&x, &out}, {&weight}); }
   DITFUSE_SHARED bool centered() const { return false; }
+  DITFUSE_SHARED Row locate(uint32_t r) const { return {r, x.row(r), out.row(r)}; }
 
   template <class Tile>
-  DITFUSE_SHARED void prologue(const Tile& tile, Row row, typename Tile::Values& h) const {
-    const auto xs = tile.fetch(x.row(row));
-    warm_parameters(tile, row, weight);
+  DITFUSE_SHARED void prologue(const Tile& tile, Row& row, typename Tile::Values& h) const {
+    const auto xs = tile.fetch(row.x);
+    if (is_cold(weight, row.number)) tile.prefetch(weight.first_row(), 0);
     tile.each([&](int i) { h[i] = xs[i]; });
   }
 
   template <class Tile>
-  DITFUSE_SHARED void epilogue(const Tile& tile, Row row, typename Tile::Values& h,
+  DITFUSE_SHARED void epilogue(const Tile& tile, const Row& row, typename Tile::Values& h,
                                const Statistics& statistics) const {
     tile.each([&](int i) { h[i] = statistics.normalize(h[i]); });
     if (weight.present()) {
       tile.visit(weight.first_row(),
                  [&](const auto& w) { tile.each([&](int i) { h[i] *= w[i]; }); });
     }
-    tile.store(out.row(row), h);
+    tile.store(row.out, h);
   }
 };
 
@@ -77,6 +80,8 @@ template <bool kResidual, bool kTables>
 struct FusedNormProgram : FusedNorm {
   struct Row {
     uint32_t number;
+    Span x, y, scales, shifts;
+    Span residual{}, residual_out{}, gates{};
     int pick = 0;
   };
 
@@ -84,27 +89,41 @@ struct FusedNormProgram : FusedNorm {
     return std::string(kResidual ? "residual_norm" : "norm") + (kTables ? "+tables" : "");
   }
 
+  static constexpr int registers(int packs) {
+    return kTables ? 128 : RmsNorm::registers(packs) + (kResidual ? 16 : 0);
+  }
+
   DITFUSE_SHARED bool centered() const { return layer_norm; }
+
+  DITFUSE_SHARED Row locate(uint32_t r) const {
+    Row row{r, x.row(r), y.row(r), scale.rows.row(r), shift.rows.row(r)};
+    if constexpr (kResidual) {
+      row.residual = residual.row(r);
+      row.residual_out = residual_out.row(r);
+      row.gates = gate.rows.row(r);
+    }
+    return row;
+  }
 
   template <class Tile>
   DITFUSE_SHARED void prologue(const Tile& tile, Row& row, typename Tile::Values& h) const {
-    const auto xs = tile.fetch(x.row(row.number));
+    const auto xs = tile.fetch(row.x);
     const auto look_ahead = [&] {
-      warm_parameters(tile, row.number, scale.rows, shift.rows);
+      if (!kTables && is_cold(scale.rows, row.number)) tile.prefetch(row.scales, 0);
+      if (!kTables && is_cold(shift.rows, row.number)) tile.prefetch(row.shifts, 1);
       row.pick = index.pick(row.number);
     };
     if constexpr (kResidual) {
-      const auto residuals = tile.fetch(residual.row(row.number));
+      const auto residuals = tile.fetch(row.residual);
       look_ahead();
-      const auto add = [&](auto&& factor) {
-        tile.each([&](int i) { h[i] = fmaf(factor(i), xs[i], residuals[i]); });
+      const auto add = [&](const auto& g) {
+        tile.each([&](int i) { h[i] = fmaf(g[i], xs[i], residuals[i]); });
       };
       if (row.pick == RowIndex::kOutOfRange || !gate.present()) {
-        const float number = row.pick == RowIndex::kOutOfRange ? NAN : gate_number;
-        return add([&](int) { return number; });
+        add(Repeated{row.pick == RowIndex::kOutOfRange ? NAN : gate_number});
+      } else {
+        gate.visit<kTables>(tile, row.number, gate.choose(row.gates, row.pick), add);
       }
-      gate.visit<kTables>(tile, row.number, row.pick,
-                          [&](const auto& g) { add([&](int i) { return g[i]; }); });
     } else {
       look_ahead();
       tile.each([&](int i) { h[i] = xs[i]; });
@@ -112,9 +131,12 @@ struct FusedNormProgram : FusedNorm {
   }
 
   template <class Tile>
-  DITFUSE_SHARED void epilogue(const Tile& tile, Row row, typename Tile::Values& h,
+  DITFUSE_SHARED void epilogue(const Tile& tile, const Row& early, typename Tile::Values& h,
                                Statistics statistics) const {
-    if constexpr (kResidual) tile.store(residual_out.row(row.number), h);
+    // A table's sum leaves no registers to keep addresses in.
+    Row row = kTables ? locate(early.number) : early;
+    row.pick = early.pick;
+    if constexpr (kResidual) tile.store(row.residual_out, h);
     if (row.pick == RowIndex::kOutOfRange) statistics.inverse_deviation = NAN;
     tile.each([&](int i) { h[i] = statistics.normalize(h[i]); });
     const auto add = [&](const auto& terms) { tile.each([&](int i) { h[i] += terms[i]; }); };
@@ -124,12 +146,12 @@ struct FusedNormProgram : FusedNorm {
     }
     if (bias.present()) tile.visit(bias.first_row(), add);
     if (row.pick != RowIndex::kOutOfRange) {
-      scale.visit<kTables>(tile, row.number, row.pick, [&](const auto& s) {
-        tile.each([&](int i) { h[i] = fmaf(h[i], s[i], h[i]); });
-      });
-      shift.visit<kTables>(tile, row.number, row.pick, add);
+      scale.visit<kTables>(
+          tile, row.number, scale.choose(row.scales, row.pick),
+          [&](const auto& s) { tile.each([&](int i) { h[i] = fmaf(h[i], s[i], h[i]); }); });
+      shift.visit<kTables>(tile, row.number, shift.choose(row.shifts, row.pick), add);
     }
-    tile.store(y.row(row.number), h);
+    tile.store(row.y, h);
   }
 };
 

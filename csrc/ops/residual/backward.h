@@ -41,7 +41,7 @@ struct GatedSumBackward {
   DITFUSE_SHARED void distribute(const Tile& tile, const Sink& sink, uint32_t row, int pick,
                                  const typename Tile::Values& gradient) const {
     if (sink.wants(kGateTerm)) {
-      sink.template emit<kGateTerm>(tile, row, gradient, tile.fetch(update.row(row)));
+      sink.template emit<kGateTerm>(tile, row, gradient, tile.fetch_once(update.row(row)));
     }
     if (!sink.pass.last) return;
     if (grad_residual.present()) tile.store(grad_residual.row(row), gradient);
@@ -66,7 +66,7 @@ struct GatedSumBackwardProgram : GatedSumBackward, AnyTeam {
   template <class Team, class Sink>
   DITFUSE_SHARED void differentiate(Team& team, const Sink& sink, uint32_t row, int pick) const {
     team.each_tile(width, [&](const auto& tile) {
-      const auto incoming = tile.fetch(grad_sum.row(row));
+      const auto incoming = tile.fetch_once(grad_sum.row(row));
       typename Team::Tile::Values gradient;
       tile.each([&](int i) { gradient[i] = incoming[i]; });
       distribute(tile, sink, row, pick, gradient);

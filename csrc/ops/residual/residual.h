@@ -9,6 +9,11 @@
 
 namespace ditfuse {
 
+template <class T>
+DITFUSE_SHARED float rounded(float value) {
+  return widen(narrow<T>(value));
+}
+
 struct GatedResidual {
   int64_t rows;
   int64_t width;
@@ -18,7 +23,8 @@ struct GatedResidual {
   Modulation gate;
   RowIndex index;
 
-  bool has_tables() const { return gate.table.present(); }
+  // The program for tables also serves any other gate that must be rounded.
+  bool has_tables() const { return gate.table.present() || gate_dtype != DType::kFloat32; }
 
   bool packable(int count) const {
     return ditfuse::packable(count, width, {&residual, &update, &out}, {&gate.rows, &gate.table});
@@ -29,24 +35,41 @@ template <bool kTables>
 struct GatedResidualProgram : GatedResidual {
   static std::string name() { return kTables ? "gated_residual+tables" : "gated_residual"; }
 
+  struct Row {
+    uint32_t number;
+    Span residual, update, gates, out;
+  };
+
+  DITFUSE_SHARED Row locate(uint32_t r) const {
+    return {r, residual.row(r), update.row(r), gate.rows.row(r), out.row(r)};
+  }
+
   template <class Tile>
-  DITFUSE_SHARED void operator()(const Tile& tile, uint32_t row) const {
-    const auto residuals = tile.fetch(residual.row(row));
-    const auto updates = tile.fetch(update.row(row));
-    const int picked = index.pick(row);
+  DITFUSE_SHARED void operator()(const Tile& tile, const Row& row) const {
+    const auto residuals = tile.fetch(row.residual);
+    const auto updates = tile.fetch(row.update);
+    const int picked = index.pick(row.number);
     typename Tile::Values values;
+    const auto add = [&](const auto& factors) {
+      with_float_type(product_dtype, [&](auto type) {
+        // Eager's sum has residual's dtype or float32, so the store's rounding is its only one.
+        tile.each([&](int i) {
+          values[i] = residuals[i] + rounded<decltype(type)>(factors[i] * updates[i]);
+        });
+      });
+    };
     if (picked == RowIndex::kOutOfRange || !gate.present()) {
-      tile.each([&](int i) { values[i] = picked == RowIndex::kOutOfRange ? NAN : 1.0f; });
+      add(Repeated{picked == RowIndex::kOutOfRange ? NAN : 1.0f});
     } else {
-      gate.visit<kTables>(tile, row, picked,
-                          [&](const auto& g) { tile.each([&](int i) { values[i] = g[i]; }); });
+      gate.visit<kTables>(tile, row.number, gate.choose(row.gates, picked), [&](const auto& g) {
+        if (!kTables) return add(g);
+        with_float_type(gate_dtype, [&](auto type) {
+          tile.each([&](int i) { values[i] = rounded<decltype(type)>(g[i]); });
+        });
+        add(values);
+      });
     }
-    round_to(gate_dtype, tile, values);
-    tile.each([&](int i) { values[i] *= updates[i]; });
-    round_to(product_dtype, tile, values);
-    // Eager's sum has residual's dtype or float32, so the store's rounding is its only one.
-    tile.each([&](int i) { values[i] += residuals[i]; });
-    tile.store(out.row(row), values);
+    tile.store(row.out, values);
   }
 };
 

@@ -3,6 +3,9 @@
 
 namespace ditfuse {
 
-void run_cpu(const GatedResidual& op) { run_map(GatedResidualProgram<true>{op}); }
+void run_cpu(const GatedResidual& op) {
+  if (op.has_tables()) return run_map(GatedResidualProgram<true>{op});
+  run_map(GatedResidualProgram<false>{op});
+}
 
 }  // namespace ditfuse

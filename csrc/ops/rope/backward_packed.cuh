@@ -78,8 +78,10 @@ struct PackedRopeBackward : RopeBackward {
     return {{}, {Thread(*this, lane), group * kHeads, min(heads, kHeads), head_size}};
   }
 
+  // Teams within a warp are many, and hide each other's waits.
   template <class Team>
   DITFUSE_DEVICE void look_ahead(const Team& team, uint32_t row) const {
+    if (!kAcrossHeads) return;
     const Place place = locate(team.tile, row);
     for (const HeadOperand* operand : {&grad, &side.x}) {
       const char* from = team.tile.thread.within(operand->at(place.token, place.first_head));
@@ -204,10 +206,12 @@ struct PackedRopeBackward : RopeBackward {
 
   static DITFUSE_DEVICE void load_heads(const Thread& thread, const HeadOperand& operand,
                                         const Place& place, typename Thread::Head* heads) {
+    // The two halves of a head share a sector when they are not multiples of 32 bytes.
+    constexpr Caching kCaching = kInterleaved ? Caching::kBrief : Caching::kUsual;
     const char* from = thread.within(operand.at(place.token, place.first_head));
     DITFUSE_UNROLL
     for (int h = 0; h < kHeads; ++h, from += operand.head_step) {
-      if (h < place.live_heads) thread.load(from, heads[h]);
+      if (h < place.live_heads) thread.template load<kCaching>(from, heads[h]);
     }
   }
 };

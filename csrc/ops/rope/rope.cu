@@ -8,7 +8,7 @@ namespace {
 // Small blocks free their registers sooner, which keeps more loads in flight.
 constexpr int kPerHeadBlock = 64;
 
-using GeneralTeam = LoopingTeam<StridedTile<2>>;
+using GeneralTeam = LoopingTeam<ElementTile<2>>;
 
 __global__ void __launch_bounds__(kSharedBlock)
     general_rope_kernel(const __grid_constant__ Rope rope, RopeBlocks blocks) {

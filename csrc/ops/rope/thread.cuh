@@ -59,12 +59,11 @@ class RopeThread {
   static constexpr int kRun = kInterleaved && sizeof(T) == 2 ? kChannelsPerThread : kQuad;
   using Head = Packs<T, kRun, kChannelsPerThread / kRun>;
 
+  template <Caching kCaching = Caching::kUsual>
   DITFUSE_DEVICE void load(const char* from, Head& head) const {
-    // The two halves of a head share a sector when they are not multiples of 32 bytes.
-    constexpr Reuse kReuse = kInterleaved ? Reuse::kOnce : Reuse::kOften;
     DITFUSE_UNROLL
     for (int i = 0; i < kChannelsPerThread; i += kRun) {
-      head.packs[i / kRun].template load<kReuse>(from + (i ? gap() : 0) * sizeof(T));
+      head.packs[i / kRun].template load<kCaching>(from + (i ? gap() : 0) * sizeof(T));
     }
   }
 
@@ -124,8 +123,8 @@ class RopeThread {
       } else {
         Pack<U, kQuad> cosines, sines;
         const char* const pairs = span.data + first_pair_ * sizeof(U);
-        cosines.template load<Reuse::kOften>(pairs);
-        sines.template load<Reuse::kOften>(pairs + tables.cos_to_sin);
+        cosines.template load<Caching::kUsual>(pairs);
+        sines.template load<Caching::kUsual>(pairs + tables.cos_to_sin);
         spread([&](int pair) { return cosines[pair]; }, [&](int pair) { return sines[pair]; });
       }
     });
@@ -164,8 +163,8 @@ class RopeThread {
   DITFUSE_DEVICE Quads<U> read_quads(const char* head) const {
     Quads<U> quads;
     const char* const low = head + low_ * sizeof(U);
-    quads.low.template load<Reuse::kOften>(low);
-    quads.high.template load<Reuse::kOften>(low + gap() * sizeof(U));
+    quads.low.template load<Caching::kUsual>(low);
+    quads.high.template load<Caching::kUsual>(low + gap() * sizeof(U));
     return quads;
   }
 

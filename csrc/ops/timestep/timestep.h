@@ -23,6 +23,7 @@ struct TimestepEmbedding {
 
   static std::string name() { return "timestep_embedding"; }
   bool packable(int count) const { return ditfuse::packable(count, width, {&sines, &cosines}); }
+  DITFUSE_SHARED uint32_t locate(uint32_t row_group) const { return row_group; }
 
   DITFUSE_SHARED double timestep(uint32_t row) const {
     const char* const address = t.row(row).data;
