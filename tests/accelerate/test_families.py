@@ -68,6 +68,24 @@ def test_autocast_keeps_every_block_s_dtypes(device, name):
     assert relative_error(fused, exact) <= 1.15 * relative_error(stock, exact)
 
 
+@pytest.mark.parametrize("name", ["qwen_image", "hunyuan_video"])
+def test_values_are_joined_without_a_copy_unless_a_layer_is_watched(device, name, monkeypatch):
+    model, inputs = build(name, device, batch=1)
+    expected, stock, joins = infer(model, inputs), torch.cat, []
+    monkeypatch.setattr(torch, "cat", lambda *a, **k: joins.append(1) or stock(*a, **k))
+
+    def count_joins():
+        joins.clear()
+        assert_matches(infer_fused(model, inputs), expected)
+        return len(joins)
+
+    ditfuse.accelerate(model)
+    count_joins()  # fills the model's own caches
+    unwatched, seen = count_joins(), []
+    model.transformer_blocks[0].attn.to_v.register_forward_hook(lambda *_: seen.append(1))
+    assert count_joins() == unwatched + 1 and seen
+
+
 @each_diffusion_family
 def test_attention_gets_its_gradient_in_one_layout(device, name, monkeypatch):
     """In a stock single-stream block it is a slice of the joined tensor's."""

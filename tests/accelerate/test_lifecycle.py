@@ -182,6 +182,17 @@ def test_changed_code_is_noticed_and_left_alone(monkeypatch, tmp_path, change, a
     assert all("ditfuse was tested against" in reason for reason in reasons(model, kind))
 
 
+def test_code_that_is_reloaded_in_place_is_noticed(monkeypatch, tmp_path):
+    owner, name, old, new, kind = CHANGES["block"]
+    model, inputs = build("flux")
+    before = infer_fused(ditfuse.accelerate(model), inputs)
+    function = getattr(owner, name)
+    with monkeypatch.context() as patch:
+        patch.setattr(function, "__code__", edited(function, old, new, tmp_path).__code__)
+        assert not torch.allclose(infer(model, inputs), before, atol=1e-2)
+    assert reasons(model, kind) == {None}
+
+
 def test_comments_and_layout_are_no_change(monkeypatch, tmp_path):
     block = transformer_flux.FluxTransformerBlock
     same = edited(block.forward, "(1 + scale_mlp", "(  # a remark\n(1) + scale_mlp", tmp_path)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ditfuse.integrations.formulas import RMS_NORM, eps_of
-from ditfuse.integrations.joins import is_plain_inference
+from ditfuse.integrations.joins import is_plain_inference, project_tokens
 from ditfuse.integrations.sources import Source
 from ditfuse.ops.rope import qk_norm_rope
 
@@ -40,14 +40,13 @@ class Tokens(NamedTuple):
     tables: Tables = NO_ROTATION
 
     def norm_and_rotate(self, out: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
-        if eps_of(self.q_norm) != eps_of(self.k_norm) or self.q.shape[0] != self.k.shape[0]:
+        eps = eps_of(self.q_norm)
+        if eps != eps_of(self.k_norm) or self.q.shape[0] != self.k.shape[0]:
             q_out, k_out = out or (None, None)
             q = _norm_and_rotate_one(self.q, self.q_norm, self.tables, q_out)
             return q, _norm_and_rotate_one(self.k, self.k_norm, self.tables, k_out)
         weights = self.q_norm.weight, self.k_norm.weight
-        return qk_norm_rope(  # type: ignore[return-value]
-            self.q, self.k, *weights, *self.tables, eps=eps_of(self.q_norm), out=out
-        )
+        return qk_norm_rope(self.q, self.k, *weights, *self.tables, eps=eps, out=out)  # type: ignore[return-value]
 
 
 def _norm_and_rotate_one(x: Tensor, norm: Any, tables: Tables, out: Maybe) -> Tensor:
@@ -66,24 +65,44 @@ def joint_qk(first: Tokens, second: Tokens) -> tuple[Tensor, Tensor]:
     if not (alike and is_plain_inference(*operands)):
         (q1, k1), (q2, k2) = first.norm_and_rotate(), second.norm_and_rotate()
         return torch.cat([q1, q2], 1), torch.cat([k1, k2], 1)
-    cut = first.q.shape[1]
-    total = cut + second.q.shape[1]
-    q, k = (x.new_empty((x.shape[0], total, *x.shape[2:])) for x in (first.q, first.k))
-    first.norm_and_rotate((q[:, :cut], k[:, :cut]))
-    second.norm_and_rotate((q[:, cut:], k[:, cut:]))
+    counts = first.q.shape[1], second.q.shape[1]
+    q, k = (x.new_empty((x.shape[0], sum(counts), *x.shape[2:])) for x in (first.q, first.k))
+    (q1, q2), (k1, k2) = q.split_with_sizes(counts, 1), k.split_with_sizes(counts, 1)
+    first.norm_and_rotate((q1, k1))
+    second.norm_and_rotate((q2, k2))
     return q, k
 
 
 def split_heads(size: int, *projections: Tensor) -> list[Tensor]:
     """By the size of a head, because tensor parallelism leaves each rank only some of them."""
-    return [projection.unflatten(-1, (-1, size)) for projection in projections]
+    return [torch.unflatten(projection, -1, (-1, size)) for projection in projections]
 
 
-def tables_on(x: Tensor, tables: Sequence[Tensor] | None, tokens: slice = slice(None)) -> Tables:
+def project_streams(attn: Any, image: Tensor, text: Tensor, *, text_first: bool) -> list[Tensor]:
+    """The heads of the image's q and k, of the text's, and of the joint v."""
+    order = slice(None, None, -1 if text_first else 1)
+    v = project_tokens([(attn.to_v, image), (attn.add_v_proj, text)][order])
+    projections = [attn.to_q(image), attn.to_k(image)]
+    values = [attn.to_v(image)] if v is None else []
+    projections += [attn.add_q_proj(text), attn.add_k_proj(text)]
+    if v is None:
+        v = torch.cat([*values, attn.add_v_proj(text)][order], 1)
+    return split_heads(attn.inner_dim // attn.heads, *projections, v)
+
+
+def tables_on(x: Tensor, tables: Sequence[Tensor] | None, tokens: slice | None = None) -> Tables:
     if tables is None:
         return NO_ROTATION
     cos, sin = tables
-    return cos[tokens].to(x.device), sin[tokens].to(x.device)
+    if tokens is not None:
+        cos, sin = cos[tokens], sin[tokens]
+    device = x.device
+    return (cos, sin) if cos.device == sin.device == device else (cos.to(device), sin.to(device))
+
+
+def complex_tables(turns: Tensor) -> Tables:
+    cos, sin = torch.view_as_real(turns.resolve_conj()).unbind(-1)
+    return cos, sin
 
 
 def library(attn: Any) -> Any:
@@ -105,7 +124,7 @@ def attend(
     )
     if attended.requires_grad and not torch.compiler.is_compiling():
         attended.register_hook(_without_gaps)
-    return attended.flatten(2, 3).to(q.dtype)
+    return attended.flatten(2, 3).type_as(q)
 
 
 def _without_gaps(gradient: Maybe) -> Maybe:

@@ -27,7 +27,10 @@ class Formula:
     optional: bool = False  # the fused forward also serves a module without this child
 
     def is_computed_by(self, module: Any) -> bool:
-        return any(recognises(source.name, type(module)) for source in self.sources)
+        for source in self.sources:  # noqa: SIM110, as a generator would cost more than the test
+            if recognises(source.name, type(module)):
+                return True
+        return False
 
     def obstacle(self, module: Any) -> str | None:
         """Why the module has to be called, if it has."""
@@ -53,12 +56,16 @@ def has_plain_weights(module: nn.Module) -> bool:
 
 
 def eps_of(norm: Any) -> Any:
+    # Asking a module for an attribute that it lacks takes microseconds.
+    if "eps" in norm.__dict__ and "variance_epsilon" not in norm.__dict__:
+        return norm.eps
     return norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
 
 
 def spans_one_axis(norm: Any) -> bool:
-    one_axis = len(getattr(norm, "normalized_shape", (1,))) == 1
-    return one_axis and (norm.weight is None or norm.weight.dim() == 1) and eps_of(norm) is not None
+    one_axis = "normalized_shape" not in norm.__dict__ or len(norm.normalized_shape) == 1
+    weight = norm.weight
+    return one_axis and (weight is None or weight.dim() == 1) and eps_of(norm) is not None
 
 
 def has_bias(norm: Any) -> bool:

@@ -46,7 +46,10 @@ class Fusion:
         for reason, holds in self.unless.items():
             if holds(module):
                 return reason
-        return None if has_plain_weights(module) else f"it {UNUSUAL_WEIGHTS}"
+        is_single_layer = not (self.processor or self.bypasses)
+        if is_single_layer and not has_plain_weights(module):
+            return f"it {UNUSUAL_WEIGHTS}"
+        return None
 
 
 FUSIONS: dict[str, Fusion] = {}

@@ -40,6 +40,21 @@ def _are_neighbours(first: Tensor, second: Tensor) -> bool:
     )
 
 
+def project_tokens(parts: list[tuple[Any, Tensor]]) -> Tensor | None:
+    """`cat([linear(x) for linear, x in parts], 1)` with no copy, or None if that cannot be had."""
+    (lead, first), counts = parts[0], [x.shape[1] for _, x in parts]
+    for linear, x in parts:
+        # The rows of one sample's tokens are one matrix.
+        if x.shape[0] != 1 or x.dtype != first.dtype or not _is_ours_to_compute(linear, x):
+            return None
+        if linear.bias is None or linear.weight.shape[0] != lead.weight.shape[0]:
+            return None
+    joined = first.new_empty((sum(counts), lead.weight.shape[0]))
+    for (linear, x), rows in zip(parts, joined.split_with_sizes(counts), strict=True):
+        torch.addmm(linear.bias, x[0], linear.weight.mT, out=rows)
+    return joined[None]
+
+
 def tanh_gelu(x: Tensor, out: Tensor | None = None) -> Tensor:
     return gelu(x, approximate="tanh", out=out)
 
@@ -59,8 +74,10 @@ def has_gelu_epilogue(linear: Any, x: Tensor) -> bool:
 
 
 def linear_tanh_gelu(linear: Any, x: Tensor) -> Tensor:
-    if not has_gelu_epilogue(linear, x):
-        return tanh_gelu(linear(x))
+    return _with_epilogue(linear, x) if has_gelu_epilogue(linear, x) else tanh_gelu(linear(x))
+
+
+def _with_epilogue(linear: Any, x: Tensor) -> Tensor:
     rows = torch._addmm_activation(linear.bias, x.flatten(0, -2), linear.weight.mT, use_gelu=True)
     return rows.view(*x.shape[:-1], rows.shape[-1])
 
@@ -95,7 +112,7 @@ def project_joined(
 def project_beside_mlp(block: Any, normed: Tensor, attend: Callable[[], Tensor]) -> Tensor:
     """The body of a single-stream block: attention and a GELU MLP side by side, projected."""
     if has_gelu_epilogue(block.proj_mlp, normed):
-        hidden, activation = linear_tanh_gelu(block.proj_mlp, normed), None
+        hidden, activation = _with_epilogue(block.proj_mlp, normed), None
     else:
         hidden, activation = block.proj_mlp(normed), tanh_gelu
     return project_joined(block.proj_out, attend(), activation, hidden)
@@ -103,9 +120,9 @@ def project_beside_mlp(block: Any, normed: Tensor, attend: Callable[[], Tensor])
 
 def _is_ours_to_compute(linear: Any, x: Tensor, *others: Tensor) -> bool:
     return (
-        is_plain_inference(x, *others)
+        not torch.compiler.is_compiling()
         and LINEAR.fits(linear)
-        and is_plain_inference(linear.weight, linear.bias)
+        and is_plain_inference(x, *others, linear.weight, linear.bias)
         and linear.weight.dtype == x.dtype
         and x.dim() > 1
         and not (x.is_meta or torch.is_autocast_enabled(x.device.type))

@@ -7,7 +7,7 @@ import inspect
 import json
 import sys
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from types import CodeType
@@ -18,6 +18,9 @@ REVIEWED: dict[str, dict[str, str]] = json.loads(REVIEWED_FILE.read_text())
 """For each Source's name, the digests that were compared with our code, and where each was seen."""
 
 SOURCES: dict[str, "Source"] = {}
+
+Look = Callable[[Any, str, Any], Any]
+"""`getattr`, or something that also notes what it found."""
 
 _INERT_FIELDS = {"annotation", "returns", "decorator_list", "type_comment", "ctx", "kind"}
 
@@ -37,15 +40,17 @@ class Source:
         SOURCES[name] = self
 
     def claims(self, cls: type) -> bool:
-        return _has_base_named(cls, self._patterns)
+        names = [base.__name__ for base in cls.__mro__]
+        return any(fnmatchcase(name, pattern) for name in names for pattern in self._patterns)
 
-    def digest(self, cls: type) -> str | None:
+    def digest(self, cls: type, look: Look = getattr) -> str | None:
         # Not the class's own module: a subclass, such as FSDP's, lives elsewhere.
-        home = getattr(getattr(cls, self.functions[0], None), "__module__", "")
-        return _digest(tuple(code for path in self.functions for code in _code(cls, home, path)))
+        home = getattr(look(cls, self.functions[0], None), "__module__", "")
+        codes = (code for path in self.functions for code in _code(cls, home, path, look))
+        return _digest(tuple(codes))
 
-    def matches(self, cls: type) -> bool:
-        return self.digest(cls) in REVIEWED.get(self.name, ())
+    def matches(self, cls: type, look: Look = getattr) -> bool:
+        return self.digest(cls, look) in REVIEWED.get(self.name, ())
 
 
 class TorchSource(Source):
@@ -58,16 +63,41 @@ class TorchSource(Source):
     def claims(self, cls: type) -> bool:
         return cls is self._class
 
-    def matches(self, cls: Any) -> bool:
-        scopes = (getattr(getattr(cls, name), "__globals__", {}) for name in self.functions)
+    def matches(self, cls: type, look: Look = getattr) -> bool:
+        scopes = (getattr(look(cls, name, None), "__globals__", {}) for name in self.functions)
         # A function from anywhere else is someone's patch.
         return all(scope.get("__name__", "").startswith("torch.nn.") for scope in scopes)
 
 
+class _Verdict:
+    """Whether a class holds a source's code. A yes stands while all that it rested on does."""
+
+    def __init__(self, source: Source, cls: type) -> None:
+        self._source, self._class = source, cls
+        self._evidence: list[tuple[Any, str, Any]] = []
+
+    def is_yes(self) -> bool:
+        for owner, name, found in self._evidence:
+            if getattr(owner, name, None) is not found:
+                return self._examine()
+        return bool(self._evidence) or self._examine()
+
+    def _examine(self) -> bool:
+        evidence = []
+
+        def look(owner: Any, name: str, default: Any) -> Any:
+            evidence.append((owner, name, getattr(owner, name, default)))
+            return evidence[-1][-1]
+
+        matches = self._source.matches(self._class, look)
+        self._evidence = evidence if matches else []
+        return matches
+
+
 def recognises(name: str, cls: type) -> bool:
     """Asked at every call: a class can be patched, or a pickle opened beside another release."""
-    source = SOURCES[name]
-    return source.claims(cls) and source.matches(cls)
+    verdict = _verdict(name, cls)
+    return verdict is not None and verdict.is_yes()
 
 
 # torch.compile calls it once while tracing; see `serves` in _extension.py.
@@ -75,21 +105,21 @@ recognises._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @functools.lru_cache(maxsize=4096)
-def _has_base_named(cls: type, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatchcase(base.__name__, pattern) for base in cls.__mro__ for pattern in patterns)
+def _verdict(name: str, cls: type) -> _Verdict | None:
+    return _Verdict(SOURCES[name], cls) if SOURCES[name].claims(cls) else None
 
 
-def _code(cls: type, home: str, path: str) -> Iterator[CodeType | None]:
+def _code(cls: type, home: str, path: str, look: Look) -> Iterator[CodeType | None]:
     """The function's code and that of each decorator around it; None for anything else."""
     module, _, path = path.rpartition(":")
     first, *rest = path.split(".")
-    found: Any = None if module else getattr(cls, first, None)
-    found = found or getattr(sys.modules.get(module or home), first, None)
+    found: Any = None if module else look(cls, first, None)
+    found = found or look(sys.modules.get(module or home), first, None)
     for name in rest:
-        found = getattr(found, name, None)
+        found = look(found, name, None)
     while True:
-        yield getattr(found, "__code__", None)
-        found = getattr(found, "__wrapped__", None)
+        yield look(found, "__code__", None)
+        found = look(found, "__wrapped__", None)
         if found is None:
             return
 

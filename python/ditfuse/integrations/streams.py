@@ -52,9 +52,9 @@ def finish(
     index: Maybe = None,
 ) -> Tensor:
     """What follows attention. `modulation` is its gate, then the MLP's shift, scale and gate."""
-    gate, shift, scale, mlp_gate = (as_rows(part) for part in modulation)
+    gate, shift, scale, mlp_gate = modulation
     normed, residual = add_and_norm(layer, residual, attended, gate, scale, shift, index=index)
-    return add(residual, mlp(normed), mlp_gate, index=index)
+    return add(residual, mlp(normed), as_rows(mlp_gate), index=index)
 
 
 def as_rows(modulation: Tensor) -> Tensor:

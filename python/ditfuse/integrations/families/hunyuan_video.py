@@ -14,6 +14,7 @@ from ditfuse.integrations.attention import (
     attend,
     joint_qk,
     project_out,
+    project_streams,
     split_heads,
     tables_on,
 )
@@ -200,17 +201,14 @@ def attention(
     if others or text is None:
         return NotImplemented
     shares_layers = attn.add_q_proj is None
-    x = join_tokens(hidden_states, text) if shares_layers else hidden_states
-    q, k, v = split_heads(size, attn.to_q(x), attn.to_k(x), attn.to_v(x))
     norms = attn.norm_q, attn.norm_k
     if shares_layers:
+        x = join_tokens(hidden_states, text)
+        q, k, v = split_heads(size, attn.to_q(x), attn.to_k(x), attn.to_v(x))
         text_tokens = Tokens(q[:, cut:], k[:, cut:], *norms)
     else:
-        text_q, text_k, text_v = split_heads(
-            size, attn.add_q_proj(text), attn.add_k_proj(text), attn.add_v_proj(text)
-        )
+        q, k, text_q, text_k, v = project_streams(attn, hidden_states, text, text_first=False)
         text_tokens = Tokens(text_q, text_k, attn.norm_added_q, attn.norm_added_k)
-        v = torch.cat([v, text_v], 1)
     q, k = joint_qk(
         Tokens(q[:, :cut], k[:, :cut], *norms, tables_on(q, image_rotary_emb)), text_tokens
     )

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -14,9 +13,10 @@ from ditfuse.integrations.attention import (
     NO_ROTATION,
     Tokens,
     attend,
+    complex_tables,
     joint_qk,
     project_out,
-    split_heads,
+    project_streams,
 )
 from ditfuse.integrations.formulas import LAYER_NORM
 from ditfuse.integrations.fusion import fuses
@@ -78,19 +78,15 @@ def attention(
         return NotImplemented
     if mask is not None:
         mask = F.pad(mask, (0, image.shape[1]), value=True)[:, None, None]
-    size = attn.inner_dim // attn.heads
-    q, k, v = split_heads(size, attn.to_q(image), attn.to_k(image), attn.to_v(image))
-    text_q, text_k, text_v = split_heads(
-        size, attn.add_q_proj(text), attn.add_k_proj(text), attn.add_v_proj(text)
-    )
+    q, k, text_q, text_k, v = project_streams(attn, image, text, text_first=True)
     image_tables = text_tables = NO_ROTATION
     if image_rotary_emb is not None:
-        image_tables, text_tables = ((turns.real, turns.imag) for turns in image_rotary_emb)
+        image_tables, text_tables = map(complex_tables, image_rotary_emb)
     q, k = joint_qk(
         Tokens(text_q, text_k, attn.norm_added_q, attn.norm_added_k, text_tables),
         Tokens(q, k, attn.norm_q, attn.norm_k, image_tables),
     )
-    attended = attend(attn, q, k, torch.cat([text_v, v], 1), mask)
+    attended = attend(attn, q, k, v, mask)
     cut = text.shape[1]
     image = project_out(attn, attended[:, cut:].contiguous())
     return image, attn.to_add_out(attended[:, :cut].contiguous())
