@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from diffusers.models.normalization import FP32LayerNorm
+from diffusers.models.normalization import AdaLayerNormZeroSingle, FP32LayerNorm
 from torch import nn
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
@@ -48,6 +48,16 @@ def test_a_hook_may_change_an_update_s_dtype_or_shape(path, steer):
     expected = infer(model, inputs)
     got = infer_fused(ditfuse.accelerate(model), inputs)
     assert got.dtype == expected.dtype and relative_error(got, expected) < 0.02
+
+
+@pytest.mark.parametrize("name", ["qwen_image", "hunyuan_video"])
+@pytest.mark.parametrize("layer", ["to_q", "add_k_proj"])
+def test_later_projections_see_a_hook_s_edit_of_their_input(device, name, layer):
+    model, inputs = build(name, device, batch=1)
+    attention = model.transformer_blocks[0].attn
+    attention.get_submodule(layer).register_forward_pre_hook(lambda _, x: x[0].mul_(0.5))
+    expected = infer(model, inputs)
+    assert_matches(infer_fused(ditfuse.accelerate(model), inputs), expected)
 
 
 def test_training_on_embeddings_made_in_inference_mode():
@@ -105,6 +115,33 @@ def test_a_norm_keeps_permuted_axes(axes):
     expected, got = norm(x), ditfuse.accelerate(norm)(x)
     assert_matches(got, expected)
     assert got.stride() == expected.stride()
+
+
+def with_property(cls, name):
+    def keep(module, value):
+        module.kept = value
+
+    return type(cls.__name__, (cls,), {name: property(lambda module: module.kept, keep)})
+
+
+@pytest.mark.parametrize(
+    ("cls", "unread"),
+    [(nn.RMSNorm, "variance_epsilon"), (with_property(LlamaRMSNorm, "variance_epsilon"), "eps")],
+)
+def test_a_norm_uses_the_eps_that_its_code_reads(cls, unread):
+    norm, x = randomize(cls(8, 1e-2)), 0.01 * torch.randn(2, 8)
+    setattr(norm, unread, 1e-6)
+    expected = norm(x)
+    assert_matches(ditfuse.accelerate(norm)(x), expected)
+    assert ditfuse.explain(norm).fused
+
+
+def test_a_norm_s_axes_may_be_a_property():
+    layer, inputs = AdaLayerNormZeroSingle(8), (torch.randn(2, 4, 8), torch.randn(2, 8))
+    layer.norm = with_property(FP32LayerNorm, "normalized_shape")((4, 8), elementwise_affine=False)
+    expected = layer(*inputs)[0]
+    with pytest.warns(RuntimeWarning, match="fused nothing"):
+        assert_matches(ditfuse.accelerate(layer)(*inputs)[0], expected)
 
 
 def test_a_norm_takes_a_nested_tensor():

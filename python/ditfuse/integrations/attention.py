@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ditfuse.integrations.formulas import RMS_NORM, eps_of
-from ditfuse.integrations.joins import is_plain_inference, project_tokens
+from ditfuse.integrations.joins import is_plain_inference, project_into, room_for_projections
 from ditfuse.integrations.sources import Source
 from ditfuse.ops.rope import qk_norm_rope
 
@@ -81,13 +81,16 @@ def split_heads(size: int, *projections: Tensor) -> list[Tensor]:
 def project_streams(attn: Any, image: Tensor, text: Tensor, *, text_first: bool) -> list[Tensor]:
     """The heads of the image's q and k, of the text's, and of the joint v."""
     order = slice(None, None, -1 if text_first else 1)
-    v = project_tokens([(attn.to_v, image), (attn.add_v_proj, text)][order])
-    projections = [attn.to_q(image), attn.to_k(image)]
-    values = [attn.to_v(image)] if v is None else []
-    projections += [attn.add_q_proj(text), attn.add_k_proj(text)]
+    parts = [(attn.to_v, image), (attn.add_v_proj, text)]
+    v = room_for_projections(parts[order])
+    counts = [image.shape[1], text.shape[1]][order]
+    image_rows, text_rows = (None, None) if v is None else v[0].split_with_sizes(counts)[order]
+    q, k, image_v = attn.to_q(image), attn.to_k(image), project_into(image_rows, *parts[0])
+    text_q, text_k = attn.add_q_proj(text), attn.add_k_proj(text)
+    text_v = project_into(text_rows, *parts[1])
     if v is None:
-        v = torch.cat([*values, attn.add_v_proj(text)][order], 1)
-    return split_heads(attn.inner_dim // attn.heads, *projections, v)
+        v = torch.cat([image_v, text_v][order], 1)
+    return split_heads(attn.inner_dim // attn.heads, q, k, text_q, text_k, v)
 
 
 def tables_on(x: Tensor, tables: Sequence[Tensor] | None, tokens: slice | None = None) -> Tables:

@@ -55,15 +55,20 @@ def has_plain_weights(module: nn.Module) -> bool:
     return is_plain(getattr(module, "weight", None)) and is_plain(getattr(module, "bias", None))
 
 
+def _reads(cls: Any, setting: str) -> bool:
+    """Asks a recognised class's code, because a module may also hold settings that it ignores."""
+    return setting in cls.forward.__code__.co_names
+
+
+_reads._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def eps_of(norm: Any) -> Any:
-    # Asking a module for an attribute that it lacks takes microseconds.
-    if "eps" in norm.__dict__ and "variance_epsilon" not in norm.__dict__:
-        return norm.eps
-    return norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
+    return norm.variance_epsilon if _reads(type(norm), "variance_epsilon") else norm.eps
 
 
 def spans_one_axis(norm: Any) -> bool:
-    one_axis = "normalized_shape" not in norm.__dict__ or len(norm.normalized_shape) == 1
+    one_axis = not _reads(type(norm), "normalized_shape") or len(norm.normalized_shape) == 1
     weight = norm.weight
     return one_axis and (weight is None or weight.dim() == 1) and eps_of(norm) is not None
 

@@ -40,19 +40,23 @@ def _are_neighbours(first: Tensor, second: Tensor) -> bool:
     )
 
 
-def project_tokens(parts: list[tuple[Any, Tensor]]) -> Tensor | None:
-    """`cat([linear(x) for linear, x in parts], 1)` with no copy, or None if that cannot be had."""
-    (lead, first), counts = parts[0], [x.shape[1] for _, x in parts]
+def room_for_projections(parts: list[tuple[Any, Tensor]]) -> Tensor | None:
+    """An empty `cat([linear(x) for linear, x in parts], 1)`, if `project_into` can fill it."""
+    lead, first = parts[0]
     for linear, x in parts:
         # The rows of one sample's tokens are one matrix.
         if x.shape[0] != 1 or x.dtype != first.dtype or not _is_ours_to_compute(linear, x):
             return None
         if linear.bias is None or linear.weight.shape[0] != lead.weight.shape[0]:
             return None
-    joined = first.new_empty((sum(counts), lead.weight.shape[0]))
-    for (linear, x), rows in zip(parts, joined.split_with_sizes(counts), strict=True):
-        torch.addmm(linear.bias, x[0], linear.weight.mT, out=rows)
-    return joined[None]
+    return first.new_empty((1, sum(x.shape[1] for _, x in parts), lead.weight.shape[0]))
+
+
+def project_into(rows: Tensor | None, linear: Any, x: Tensor) -> Tensor:
+    """`linear(x)`, written into its rows of that room if there is one."""
+    if rows is None:
+        return linear(x)  # type: ignore[no-any-return]
+    return torch.addmm(linear.bias, x[0], linear.weight.mT, out=rows)
 
 
 def tanh_gelu(x: Tensor, out: Tensor | None = None) -> Tensor:
