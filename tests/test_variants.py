@@ -21,6 +21,13 @@ from support.variants import (
 )
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+SHARES = 5
+
+
+@pytest.fixture(params=range(SHARES))
+def share(request):
+    """Deals a long list out among several tests, so that no worker is left with all of it."""
+    return lambda items: items[request.param :: SHARES]
 
 
 def test_every_compiled_variant_runs_and_is_right(device):
@@ -33,7 +40,7 @@ def test_every_compiled_variant_runs_and_is_right(device):
 
 
 @each_dtype
-def test_both_sides_of_every_row_plan(device, dtype):
+def test_both_sides_of_every_row_plan(device, dtype, share):
     step = 16 // dtype.itemsize
     packed = plan_boundaries(lambda w: row_plan(w, dtype), range(step, 16500, step))
     assert {row_plan(width, dtype)[1] for width in packed} == {0, 2, 3, 4}
@@ -41,7 +48,7 @@ def test_both_sides_of_every_row_plan(device, dtype):
     odd = plan_boundaries(lambda w: row_plan(w, dtype), range(1, 9000, 2))
     # The CPU has no plan, only tiles of 512.
     widths = [*packed, *odd, 12287, 12289] if device == "cuda" else [511, 512, 513, 1024, 1025]
-    for width in widths:
+    for width in share(widths):
         lanes, packs, _ = row_plan(width, dtype)
         assert packs == 0 or lanes * packs * step >= width
         for call in row_calls(Maker(device, dtype), width, rows=2):
@@ -62,14 +69,14 @@ def test_both_sides_of_every_plan_for_strided_columns(device):
 
 
 @each_dtype
-def test_both_sides_of_every_backward_plan(device, dtype):
+def test_both_sides_of_every_backward_plan(device, dtype, share):
     step = 16 // dtype.itemsize
     plans = partial(walk_plan, dtype=dtype)
     packed = plan_boundaries(plans, range(step, 1600 * step, step))
     assert {plans(width)[1] for width in packed} == {0, 2, 3}
     odd = plan_boundaries(plans, range(1, 2200, 2))
     widths = [*packed, *odd, 2047, 2049] if device == "cuda" else [1, 511, 512, 513, 1025]
-    for width in widths:
+    for width in share(widths):
         make = Maker(device, dtype)
         plain, gated = list(row_calls(make, width, rows=5))[1::2]
         for call in (plain, gated, next(map_calls(make, width, rows=5))):
@@ -90,14 +97,15 @@ def test_both_sides_of_every_map_plan(device, dtype, step):
 
 
 @each_dtype
-def test_both_sides_of_every_rope_plan(device, dtype):
+def test_both_sides_of_every_rope_plan(device, dtype, share):
     make = Maker(device, dtype)
     sizes = (2, 4, 6, 8, 16, 24, 32, 40, 64, 66, 72, 128, 130, 136, 256, 258, 264, 514, 1026)
     # One block holds 256 heads of 128 16-bit values: half as many of float32, and half in backward.
     head_counts = (1, 3, 4, 5, 8, 9, 17, 64, 65, 128, 129, 256, 257)
     if device == "cpu":
         sizes, head_counts = (2, 6, 72, 514, 1026), (1, 9)
-    for size, heads in [*((size, 5) for size in sizes), *((128, heads) for heads in head_counts)]:
+    shapes = [*((size, 5) for size in sizes), *((128, heads) for heads in head_counts)]
+    for size, heads in share(shapes):
         for call in rope_calls(make, size, heads):
             verify(call)
             verify_gradients(call)
