@@ -235,6 +235,15 @@ def test_a_constant_gradient_cancels_exactly_in_a_padding_row(device, width):
             assert not verify_gradients(call, cotangents, [name])[name].any()
 
 
+@pytest.mark.parametrize("width", [2**20, 2**20 + 1])
+def test_a_row_that_fills_the_scratch_is_summed_in_one_launch(make, width):
+    x = make(3, 1, width)
+    for call in (gate_add(x, x, make(width)), gate_add(x, x, make(1), gate_table=make(width))):
+        with launches() as ran:
+            verify_gradients(call)
+        assert any("totals" in name for name in ran) == (width == 2**20)
+
+
 def test_long_sums_stay_accurate(device):
     make = Maker(device, torch.float32)
     x = make(1, 200_000, 16)

@@ -63,7 +63,7 @@ struct Pass {
   int64_t width = 0;
   int64_t scratch_rows = 0;
   int sum_count = 0;
-  // With more segments than the scratch has rows, each is one item and its sum is the gradient.
+  // With too few scratch rows to cut segments, each is one item and its sum is the gradient.
   bool direct = false;
   // The last pass alone writes the activations' gradients, whose memory may hold a copy of an
   // input.

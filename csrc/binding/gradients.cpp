@@ -152,7 +152,8 @@ Passes::Planned Passes::start(const Parameter* finest) const {
   walk.choices = static_cast<uint32_t>(std::max<int64_t>(finest->choices, 1));
   walk.by_choices = Divisor::of(walk.choices);
   const int64_t room = std::max<int64_t>(kScratchElements / width_, 1);
-  pass.direct = finest->groups() > room;
+  // Lone partial sums need no adding up, which also keeps that launch's columns within 31 bits.
+  pass.direct = finest->groups() > room || room == 1;
   pass.scratch_rows = std::min(room, finest->groups() * walk.most_chunks());
   return planned;
 }
