@@ -22,6 +22,8 @@ from support.variants import (
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 SHARES = 5
+# The CPU has no plans, only tiles of 512 columns and, for the norms, of 6144.
+CPU_WIDTHS = [1, 511, 512, 513, 1025, 6143, 6144, 6145, 12289]
 
 
 @pytest.fixture(params=range(SHARES))
@@ -46,8 +48,7 @@ def test_both_sides_of_every_row_plan(device, dtype, share):
     assert {row_plan(width, dtype)[1] for width in packed} == {0, 2, 3, 4}
     # Odd widths stand for every reason to leave the packed kernels; past 8192 the kernel loops.
     odd = plan_boundaries(lambda w: row_plan(w, dtype), range(1, 9000, 2))
-    # The CPU has no plan, only tiles of 512.
-    widths = [*packed, *odd, 12287, 12289] if device == "cuda" else [511, 512, 513, 1024, 1025]
+    widths = [*packed, *odd, 12287, 12289] if device == "cuda" else CPU_WIDTHS
     for width in share(widths):
         lanes, packs, _ = row_plan(width, dtype)
         assert packs == 0 or lanes * packs * step >= width
@@ -61,7 +62,7 @@ def test_both_sides_of_every_row_plan(device, dtype, share):
 def test_both_sides_of_every_plan_for_strided_columns(device):
     make = Maker(device)
     plans = partial(row_plan, dtype=make(1).dtype, dense=False)
-    for width in plan_boundaries(plans, range(2, 2200)) if device == "cuda" else [2, 513]:
+    for width in plan_boundaries(plans, range(2, 2200)) if device == "cuda" else [2, 513, 6145]:
         call = plain_norm(make(2, 3, width), make(2, 1, 2 * width)[..., ::2], make(width))
         with launches() as ran:
             verify(call)
@@ -75,7 +76,7 @@ def test_both_sides_of_every_backward_plan(device, dtype, share):
     packed = plan_boundaries(plans, range(step, 1600 * step, step))
     assert {plans(width)[1] for width in packed} == {0, 2, 3}
     odd = plan_boundaries(plans, range(1, 2200, 2))
-    widths = [*packed, *odd, 2047, 2049] if device == "cuda" else [1, 511, 512, 513, 1025]
+    widths = [*packed, *odd, 2047, 2049] if device == "cuda" else CPU_WIDTHS
     for width in share(widths):
         make = Maker(device, dtype)
         plain, gated = list(row_calls(make, width, rows=5))[1::2]

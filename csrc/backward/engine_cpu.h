@@ -7,22 +7,24 @@
 
 namespace ditfuse {
 
-struct CpuWalker : CpuTeam {
+template <int kColumns>
+struct CpuWalker : CpuTeam<kColumns> {
   Pair<float> sum(Pair<float> totals) const { return totals; }
   bool leads() const { return true; }
   void synchronize() const {}
 };
 
-template <class Program>
+template <int kColumns, class Program>
 void run_backward(const Program& program, Pass pass, const Totals& totals) {
   // Not the number of threads, on which the sums' bits would then depend.
   constexpr int64_t kTeams = 128;
   cpu_variant<Program>.count_launch();
-  pass.cut_for(kTeams);
-  const int64_t teams = teams_for<ScratchStore>(pass);
   const int64_t rows = int64_t{pass.walk.segments} * pass.walk.length;
+  // With nothing to sum, a team for each row lets a thread read memory in order.
+  pass.cut_for(pass.sum_count > 0 ? kTeams : rows);
+  const int64_t teams = teams_for<ScratchStore>(pass);
   parallel_for(teams, ceil_div(rows, teams) * pass.width, [&](int64_t number) {
-    CpuWalker team;
+    CpuWalker<kColumns> team;
     walk_items<ScratchStore>(program, pass, team, static_cast<uint32_t>(number),
                              static_cast<uint32_t>(teams));
   });

@@ -9,32 +9,59 @@
 namespace ditfuse {
 namespace {
 
-// These convert whole groups of eight float16 values in hardware, and return how many they did.
+// These convert whole groups of 16-bit values as widen and narrow do, in fewer instructions than
+// the compiler finds, and return how many they did.
 #ifdef __x86_64__
-[[gnu::target("avx2,f16c")]] int widen_halves(const char* from, float* to, int count) {
-  int i = 0;
-  for (; i + 8 <= count; i += 8) {
-    const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + 2 * i));
-    _mm256_storeu_ps(to + i, _mm256_cvtph_ps(halves));
+[[gnu::target("avx2,f16c")]] int widen_groups(const Span& from, float* to, int count) {
+  const auto* const groups = reinterpret_cast<const __m128i*>(from.data);
+  const int eights = count / 8;
+  if (from.dtype == DType::kFloat16) {
+    for (int i = 0; i < eights; ++i) {
+      _mm256_storeu_ps(to + 8 * i, _mm256_cvtph_ps(_mm_loadu_si128(groups + i)));
+    }
+  } else {
+    for (int i = 0; i < eights; ++i) {
+      const __m256i low = _mm256_cvtepu16_epi32(_mm_loadu_si128(groups + i));
+      _mm256_storeu_ps(to + 8 * i, _mm256_castsi256_ps(_mm256_slli_epi32(low, 16)));
+    }
   }
-  return i;
+  return 8 * eights;
 }
 
-[[gnu::target("avx2,f16c")]] int narrow_halves(const float* from, char* to, int count) {
+[[gnu::target("avx2")]] __m256i bfloat16_bits(__m256 values) {
+  const __m256i bits = _mm256_castps_si256(values);
+  const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+  const __m256i sum = _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), odd);
+  const __m256i nan = _mm256_castps_si256(_mm256_cmp_ps(values, values, _CMP_UNORD_Q));
+  return _mm256_blendv_epi8(_mm256_srli_epi32(sum, 16), _mm256_set1_epi32(0x7fc0), nan);
+}
+
+[[gnu::target("avx2,f16c")]] int narrow_groups(const float* from, const Span& to, int count) {
+  char* const data = to.data;
   int i = 0;
-  for (; i + 8 <= count; i += 8) {
-    const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT);
-    _mm_storeu_si128(reinterpret_cast<__m128i*>(to + 2 * i), halves);
+  if (to.dtype == DType::kFloat16) {
+    for (; i + 8 <= count; i += 8) {
+      const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT);
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(data + 2 * i), halves);
+    }
+  } else {
+    for (; i + 16 <= count; i += 16) {
+      // Packing interleaves its operands by fours.
+      const __m256i mixed = _mm256_packus_epi32(bfloat16_bits(_mm256_loadu_ps(from + i)),
+                                                bfloat16_bits(_mm256_loadu_ps(from + i + 8)));
+      _mm256_storeu_si256(reinterpret_cast<__m256i*>(data + 2 * i),
+                          _mm256_permute4x64_epi64(mixed, _MM_SHUFFLE(3, 1, 2, 0)));
+    }
   }
   return i;
 }
 #else
-int widen_halves(const char*, float*, int) { return 0; }
-int narrow_halves(const float*, char*, int) { return 0; }
+int widen_groups(const Span&, float*, int) { return 0; }
+int narrow_groups(const float*, const Span&, int) { return 0; }
 #endif
 
-bool hardware_converts(const Span& span) {
-  return span.dtype == DType::kFloat16 && span.step == sizeof(Half) && cpu_has_avx2();
+bool converts_in_groups(const Span& span) {
+  return span.dtype != DType::kFloat32 && span.step == sizeof(uint16_t) && cpu_has_avx2();
 }
 
 // Calls f(i, element) for i in [begin, end); common strides are constants, so that it vectorises.
@@ -61,20 +88,16 @@ void each_element(const Span& span, int begin, int end, const F& f) {
 
 }  // namespace
 
-CpuTile::Values CpuTile::fetch(const Span& row) const {
-  Values values;
-  float* const to = values.values;
-  const Span span = row.from(begin_);
-  const int done = hardware_converts(span) ? widen_halves(span.data, to, count_) : 0;
-  each_element(span, done, count_, [to](int64_t i, auto element) { to[i] = widen(element); });
-  return values;
+void widen_run(const Span& from, float* to, int count) {
+  const int done = converts_in_groups(from) ? widen_groups(from, to, count) : 0;
+  if (done == count) return;
+  each_element(from, done, count, [to](int64_t i, auto element) { to[i] = widen(element); });
 }
 
-void CpuTile::store(const Span& row, const Values& values) const {
-  const float* const from = values.values;
-  const Span span = row.from(begin_);
-  const int done = hardware_converts(span) ? narrow_halves(from, span.data, count_) : 0;
-  each_element(span, done, count_, [from](int64_t i, auto& element) {
+void narrow_run(const float* from, const Span& to, int count) {
+  const int done = converts_in_groups(to) ? narrow_groups(from, to, count) : 0;
+  if (done == count) return;
+  each_element(to, done, count, [from](int64_t i, auto& element) {
     element = narrow<std::decay_t<decltype(element)>>(from[i]);
   });
 }

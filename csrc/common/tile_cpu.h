@@ -1,4 +1,4 @@
-// The CPU tile: a run of neighbouring columns, widened into an array that stays in L1.
+// The CPU tile: a run of neighbouring columns, widened into an array that stays in the cache.
 // The interface is described in tile.h.
 #pragma once
 
@@ -8,19 +8,49 @@
 
 namespace ditfuse {
 
+void widen_run(const Span& from, float* to, int count);
+void narrow_run(const float* from, const Span& to, int count);
+
+// Several short tiles fit in L1. A long one holds a model's whole row, which a norm then widens
+// once and not for every sweep.
+inline constexpr int kShortTile = 512;
+inline constexpr int kLongTile = 6144;
+
+template <int kColumns>
 class CpuTile {
  public:
-  static constexpr int kSize = 512;
-  using Values = Floats<kSize>;
+  static constexpr int kSize = kColumns;
+
+  // Aligned, so that no vector straddles two cache lines. A copy ends where the row does.
+  struct alignas(64) Values : Floats<kSize> {
+    int count = kSize;
+
+    Values() = default;
+    Values(const Values& other) { *this = other; }
+    Values& operator=(const Values& other) {
+      count = other.count;
+      std::copy_n(other.values, count, this->values);
+      return *this;
+    }
+  };
 
   CpuTile(int64_t begin, int64_t width)
       : begin_(begin), count_(static_cast<int>(std::min<int64_t>(width - begin, kSize))) {}
 
   int64_t column(int i) const { return begin_ + i; }
 
-  Values fetch(const Span& span) const;
+  Values fetch(const Span& span) const {
+    Values values;
+    values.count = count_;
+    widen_run(span.from(begin_), values.values, count_);
+    return values;
+  }
+
+  void store(const Span& span, const Values& values) const {
+    narrow_run(values.values, span.from(begin_), count_);
+  }
+
   Values fetch_once(const Span& span) const { return fetch(span); }
-  void store(const Span& span, const Values& values) const;
   void write(const Span& span, const Values& values) const { store(span, values); }
   void prefetch(const Span&, int) const {}
 
@@ -35,16 +65,26 @@ class CpuTile {
     for (int i = 0; i < count; ++i) f(i);
   }
 
+  // In short runs, which keeps the error independent of the tile's size.
+  template <class F>
+  double sum(F&& f) const {
+    double total = 0.0;
+    for (int i = 0; i < count_; i += kShortTile) {
+      total += sum_run(i, std::min(i + kShortTile, count_), f);
+    }
+    return total;
+  }
+
+ private:
   // Separate partial sums let the compiler vectorise without reordering anything itself.
   template <class F>
-  float sum(F&& f) const {
+  static float sum_run(int i, int end, F& f) {
     constexpr int kParts = 32;
     float parts[kParts] = {};
-    int i = 0;
-    for (; i + kParts <= count_; i += kParts) {
+    for (; i + kParts <= end; i += kParts) {
       for (int part = 0; part < kParts; ++part) parts[part] = f(i + part, parts[part]);
     }
-    for (int part = 0; i + part < count_; ++part) parts[part] = f(i + part, parts[part]);
+    for (int part = 0; i + part < end; ++part) parts[part] = f(i + part, parts[part]);
     for (int part = 0; part < 8; ++part) {
       parts[part] = (parts[part] + parts[part + 8]) + (parts[part + 16] + parts[part + 24]);
     }
@@ -52,7 +92,6 @@ class CpuTile {
            ((parts[2] + parts[6]) + (parts[3] + parts[7]));
   }
 
- private:
   int64_t begin_;
   int count_;
 };

@@ -11,10 +11,10 @@ namespace ditfuse {
 template <class Program>
 void run_map(const Program& program, int64_t rows_per_item = 1) {
   cpu_variant<Program>.count_launch();
-  const int64_t tiles = ceil_div(program.width, CpuTile::kSize);
-  const int64_t elements = std::min<int64_t>(program.width, CpuTile::kSize) * rows_per_item;
+  const int64_t tiles = ceil_div(program.width, kShortTile);
+  const int64_t elements = std::min<int64_t>(program.width, kShortTile) * rows_per_item;
   parallel_for(program.rows * tiles, elements, [&](int64_t item) {
-    program(CpuTile(item % tiles * CpuTile::kSize, program.width),
+    program(CpuTile<kShortTile>(item % tiles * kShortTile, program.width),
             program.locate(static_cast<uint32_t>(item / tiles)));
   });
 }

@@ -8,8 +8,9 @@
 
 namespace ditfuse {
 
+template <int kColumns>
 struct CpuTeam {
-  using Tile = CpuTile;
+  using Tile = CpuTile<kColumns>;
   using Total = double;  // keeps the error independent of the width
   static constexpr bool kHoldsRow = false;
 
@@ -26,7 +27,7 @@ template <class Program>
 void run_rows(const Program& program) {
   cpu_variant<Program>.count_launch();
   parallel_for(program.rows, program.width, [&](int64_t row) {
-    CpuTeam team;
+    CpuTeam<kLongTile> team;
     normalize_row(program, team, program.locate(static_cast<uint32_t>(row)), program.width);
   });
 }

@@ -4,7 +4,7 @@
 namespace ditfuse {
 
 void run_cpu(const Backward<GatedSumBackward>& job) {
-  run_backward(GatedSumBackwardProgram{job.parameters, {}}, job.pass, job.totals);
+  run_backward<kShortTile>(GatedSumBackwardProgram{job.parameters, {}}, job.pass, job.totals);
 }
 
 }  // namespace ditfuse

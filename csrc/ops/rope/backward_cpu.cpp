@@ -4,7 +4,7 @@
 namespace ditfuse {
 
 void run_cpu(const Backward<RopeBackward>& job) {
-  run_backward(GeneralRopeBackward{job.parameters, {}}, job.pass, job.totals);
+  run_backward<kShortTile>(GeneralRopeBackward{job.parameters, {}}, job.pass, job.totals);
 }
 
 }  // namespace ditfuse

@@ -9,7 +9,7 @@ void run_cpu(const Rope& rope) {
     if (side.rows() == 0) continue;
     const int64_t width = int64_t{rope.head_size} * (side.across_heads ? side.heads : 1);
     parallel_for(side.rows(), width, [&](int64_t row) {
-      CpuTeam team;
+      CpuTeam<kShortTile> team;
       rope.run_row(team, side, static_cast<uint32_t>(row), true);
     });
   }
