@@ -49,7 +49,8 @@ SMALL = {
     "qwen_edit": _small("qwen_image", out_channels=4, zero_cond_t=True, **_TOKENS),
     "hunyuan_video": _small("hunyuan_video", **_HUNYUAN),
     "hunyuan_replace": _small("hunyuan_video", image_condition_type="token_replace", **_HUNYUAN),
-    "glm4v": _small("glm4v", (1, 4, 8), image_size=32, **_TOWER),
+    # With fewer tokens, the ratio of its 16-bit error to stock's varies by a tenth by chance.
+    "glm4v": _small("glm4v", (1, 16, 16), image_size=32, **_TOWER),
     "qwen2_5_vl": _small(
         "qwen2_5_vl", (1, 4, 8), window_size=16, fullatt_block_indexes=[1], **_TOWER
     ),
