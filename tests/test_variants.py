@@ -23,7 +23,7 @@ from support.variants import (
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 SHARES = 5
 # The CPU has no plans, only tiles of 512 columns and, for the norms, of 6144.
-CPU_WIDTHS = [1, 511, 512, 513, 1025, 6143, 6144, 6145, 12289]
+CPU_WIDTHS = [1, 511, 512, 513, 1024, 1025, 6143, 6144, 6145, 12289]
 
 
 @pytest.fixture(params=range(SHARES))
