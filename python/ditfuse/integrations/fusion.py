@@ -46,7 +46,8 @@ class Fusion:
         for reason, holds in self.unless.items():
             if holds(module):
                 return reason
-        is_single_layer = not (self.processor or self.bypasses)
+        # Not `not self.processor`, which PyTorch 2.11 cannot trace.
+        is_single_layer = self.processor is None and len(self.bypasses) == 0
         if is_single_layer and not has_plain_weights(module):
             return f"it {UNUSUAL_WEIGHTS}"
         return None
