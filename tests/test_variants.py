@@ -13,6 +13,7 @@ from support.variants import (
     every_variant,
     map_calls,
     plan_boundaries,
+    requesting_calls,
     rope_calls,
     row_calls,
     row_plan,
@@ -39,6 +40,11 @@ def test_every_compiled_variant_runs_and_is_right(device):
             if call.op in RESULTS:
                 verify_gradients(call)
     assert set(ran) == {name for name in _C.launch_counts() if name.startswith(device)}
+
+
+def test_requests_for_later_rows_change_no_result(cuda):
+    for call in requesting_calls(cuda):
+        verify(call)
 
 
 @each_dtype

@@ -3,8 +3,9 @@
 // A Program supplies
 //   team<Team>()                            its team, on CUDA
 //   pick(row)                               the index's choice for a row
-//   look_ahead(team, row)                   a hint that the row comes next
-//   differentiate(team, sink, row, pick)    one row's work, which hands its terms to the sink
+//   differentiate(team, sink, row, pick, with_next)
+//                                           one row's work, which hands its terms to the sink;
+//                                           with_next(f) calls f for the next row, if there is one
 // A Team supplies what the row engine's does, with sums of a Pair, and leads() and synchronize().
 // A Store keeps an item's running sums: clear(tile, sum) and update(tile, sum, f).
 #pragma once
@@ -27,7 +28,8 @@ struct AnyTeam {
   }
 };
 
-// A walking team has few neighbours to hide the wait for its next row behind.
+// A walking team has few neighbours to hide the wait for its next row behind. Asked for a whole
+// row's time in advance, the rows of all teams would crowd each other out of L2.
 template <class Team, class... Operands>
 DITFUSE_SHARED void request_rows([[maybe_unused]] const Team& team, [[maybe_unused]] int64_t width,
                                  [[maybe_unused]] uint32_t row, const Operands&... operands) {
@@ -136,8 +138,9 @@ DITFUSE_SHARED void walk_item(const Program& program, const Pass& pass, Team& te
   for (uint32_t at = seek(walk.chunk_of(item)); at < walk.length;) {
     const uint32_t row = row_at(at);
     at = seek(at + walk.chunks);
-    if (at < walk.length) program.look_ahead(team, row_at(at));
-    program.differentiate(team, sink, row, program.pick(row));
+    program.differentiate(team, sink, row, program.pick(row), [&](auto&& f) {
+      if (at < walk.length) f(row_at(at));
+    });
   }
   each_sum([&](const Sum& sum) {
     team.synchronize();

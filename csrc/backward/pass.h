@@ -47,7 +47,7 @@ struct Target {
 
   DITFUSE_SHARED bool present() const { return data != nullptr; }
   DITFUSE_SHARED Span row(uint32_t r) const {
-    return {data + r * row_step, dtype == DType::kFloat32 ? 4 : 2, dtype};
+    return {data + r * row_step, float_size(dtype), dtype};
   }
 };
 

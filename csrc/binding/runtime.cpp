@@ -50,7 +50,7 @@ Stream current_stream(int device) {
   if (!support.problem.empty()) throw std::runtime_error("ditfuse: " + support.problem);
   void* handle = nullptr;
   TORCH_ERROR_CODE_CHECK(stream_getter()(device, &handle));
-  return {handle, support.overlaps_launches};
+  return {handle, support.overlaps_launches, support.lead_bytes};
 }
 
 void run_on_threads(int64_t count, int64_t grain, void (*work)(int64_t, int64_t, void*),

@@ -44,6 +44,8 @@ inline DTypeInfo info(DType dtype) {
   return kInfo[static_cast<int>(dtype)];
 }
 
+DITFUSE_SHARED int float_size(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+
 inline bool is_kernel_float(DType dtype) { return dtype <= DType::kFloat32; }
 inline bool is_integer(DType dtype) { return dtype >= DType::kInt8 && dtype <= DType::kUInt64; }
 

@@ -64,6 +64,9 @@ struct Operand {
 
   DITFUSE_SHARED bool varies() const { return row_step != 0 || jump_count != 0; }
 
+  // Whether every row brings new, neighbouring columns from memory.
+  DITFUSE_SHARED bool streams() const { return row_step != 0 && column_step == float_size(dtype); }
+
   DITFUSE_SHARED Span first_row() const { return {data, column_step, dtype}; }
 
   DITFUSE_SHARED int64_t offset(uint32_t r) const {

@@ -26,6 +26,15 @@ std::string describe(cudaError_t error) {
          cause + "); update the driver, or reinstall ditfuse with a CUDA toolkit that it supports";
 }
 
+// Requested rows that wait among much more traffic than this are evicted before they are read.
+int64_t lead_bytes() {
+  constexpr int kLeadsInCache = 24;
+  int device = 0, cache_bytes = 0;
+  cudaGetDevice(&device);
+  cudaDeviceGetAttribute(&cache_bytes, cudaDevAttrL2CacheSize, device);
+  return cache_bytes / kLeadsInCache;
+}
+
 }  // namespace
 
 CudaSupport probe_cuda() {
@@ -33,12 +42,12 @@ CudaSupport probe_cuda() {
   const cudaError_t error = cudaFuncGetAttributes(&attributes, probe_kernel);
   if (error != cudaSuccess) {
     cudaGetLastError();
-    return {describe(error), false};
+    return {describe(error)};
   }
+  // The code decides, not the card: code built for an older one has no wait and no request in it.
+  if (attributes.ptxVersion < 90) return {};
   const char* const setting = std::getenv("DITFUSE_DEPENDENT_LAUNCH");
-  const bool allowed = !setting || std::string(setting) != "0";
-  // The code decides, not the card: code built for an older one has no wait in it.
-  return {"", allowed && attributes.ptxVersion >= 90};
+  return {"", !setting || std::string(setting) != "0", lead_bytes()};
 }
 
 }  // namespace ditfuse

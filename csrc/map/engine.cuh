@@ -2,6 +2,8 @@
 // operator()(tile, locate(row)), where locate reads no tensor.
 #pragma once
 
+#include <algorithm>
+
 #include "common/launch.cuh"
 #include "common/tile.cuh"
 #include "map/plan.h"
@@ -29,7 +31,8 @@ __global__ void __launch_bounds__(kMaxSegmentLanes)
 template <class Tile, class Program>
 void launch_map_kernel(const Program& program, const Stream& stream) {
   const MapPlan plan = plan_map(program.width, Tile::kSize);
-  const int rows = rows_per_block(plan.lanes);
+  // Smaller blocks would finish faster than the card can start them.
+  const int rows = std::max(kSharedBlock / plan.lanes, 1);
   const MapGrid grid{Divisor::of(plan.segments), static_cast<uint32_t>(plan.segments)};
   launch(cuda_variant<Program, Tile>, map_kernel<Program, Tile>,
          ceil_div(program.rows, rows) * plan.segments, dim3(plan.lanes, rows), stream, program,

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "common/launch.cuh"
+#include "common/lead.cuh"
 #include "row/engine.h"
 #include "row/plan.h"
 #include "row/team.cuh"
@@ -12,13 +13,19 @@ namespace ditfuse {
 
 // Without a limit the compiler takes more registers than leave enough rows in flight.
 template <class Program, class Team, int kRegisters>
-__global__ void __maxnreg__(kRegisters) row_kernel(const __grid_constant__ Program program) {
+__global__ void __maxnreg__(kRegisters)
+    row_kernel(uint32_t lead, const __grid_constant__ Program program) {
   const uint32_t number = blockIdx.x * blockDim.y + threadIdx.y;
   const bool has_row = number < program.rows;
   const int width = has_row ? program.width : 0;
   const auto row = program.locate(has_row ? number : 0);
   Team team;
   wait_for_previous_kernel();
+  if (number + lead < program.rows && threadIdx.x == 0) {
+    program.each_input([&](const Operand& input) {
+      if (input.streams()) request_columns(input.row(number + lead), program.width);
+    });
+  }
   normalize_row(program, team, row, width);
   finish_prefetches();
 }
@@ -29,8 +36,9 @@ void launch_row_kernel(const Program& program, int lanes, const Stream& stream) 
   const int rows = rows_per_block(lanes);
   Block block{dim3(lanes, rows)};
   block.shared_bytes = lanes * rows * Team::Tile::kPrefetchWords * sizeof(uint32_t);
+  const uint32_t lead = plan_lead(program.rows, streamed_bytes(program), stream);
   launch(cuda_variant<Program, typename Team::Tile>, row_kernel<Program, Team, kRegisters>,
-         ceil_div(program.rows, rows), block, stream, program);
+         ceil_div(program.rows, rows), block, stream, lead, program);
 }
 
 template <class T, int kPacks, class Program>

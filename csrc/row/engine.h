@@ -3,6 +3,7 @@
 // A Program supplies
 //   rows, width, x (whose dtype picks the kernel), population, centered(), packable(count)
 //   registers(packs)                         the most for a CUDA thread that holds so many vectors
+//   each_input(f)                            calls f for the operands that may be worth a request
 //   locate(number)                           a row's addresses, with room for the prologue's notes;
 //                                            it reads no tensor
 //   prologue(tile, row, values)              fills the values to be normalised

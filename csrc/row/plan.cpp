@@ -27,12 +27,12 @@ RowPlan plan_row(int64_t width, int element_size, bool packable, bool dense) {
   // Narrow rows need as many lanes as they can get, or a warp's accesses fall apart into sectors.
   if (row_packs <= kWarp) return with(2);
   // The tiling that leaves the fewest idle slots. The earlier wins a tie, unless its block is so
-  // large that few fit on a multiprocessor.
+  // large that few fit on a multiprocessor; with two vectors a thread, those hold too few bytes.
   constexpr int kRoomyLanes = 256;
   RowPlan best{kMaxPackedWidth, 1};
   for (const int packs : {3, 2, 4}) {
     const RowPlan plan = with(packs);
-    if (plan.lanes > max_lanes(packs * per_pack)) continue;
+    if (plan.lanes > (packs == 2 ? kRoomyLanes : max_lanes(packs * per_pack))) continue;
     const int saved = best.lanes * best.packs - plan.lanes * plan.packs;
     if (saved > 0 || (saved == 0 && best.lanes > kRoomyLanes && plan.lanes < best.lanes))
       best = plan;

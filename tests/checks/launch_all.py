@@ -6,7 +6,7 @@ from ditfuse import _C
 from support.call import Maker, launches
 from support.cases import CASES, TOKENS
 from support.gradients import RESULTS, backward, cotangents_for, native_operands
-from support.variants import every_variant
+from support.variants import every_variant, requesting_calls
 
 with launches() as ran:
     calls = [case(Maker("cuda"), TOKENS) for name, case in CASES.items() if name != "patch_embed"]
@@ -23,6 +23,8 @@ with launches() as ran:
                 results += backward(call, names, cotangents).values()
         for result in results:
             result.cpu()
+    for call in requesting_calls("cuda"):
+        call.function()
 missed = sorted(n for n in _C.launch_counts() if n.startswith("cuda") and n not in ran)
 print(f"{ran.total()} launches of {len(ran)} variants; missed: {missed}")
 sys.exit(bool(missed))

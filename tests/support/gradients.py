@@ -103,5 +103,10 @@ def verify_gradients(call, cotangents=None, names=None, through=autograd):
         got = through(call, names, cotangents)
     assert_gradients(got, call, cotangents)
     reached = [g for name, g in got.items() if name in RESULTS[call.op] and g.any()]
-    assert not reached or any("_backward" in variant for variant in ran), (ran, call)
+    if call.op == "qk_norm_rope" and call.arguments.get("norm_type", "rms") is None:
+        # A rotation's backward is another launch of the forward kernel.
+        rotations = sum(count for variant, count in ran.items() if call.op in variant)
+        assert not reached or rotations == (1 if through is backward else 2), (ran, call)
+    else:
+        assert not reached or any("_backward" in variant for variant in ran), (ran, call)
     return got

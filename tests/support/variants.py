@@ -62,6 +62,32 @@ def rope_calls(make, size, heads=5):
         tables = make.fp32(3, size), make.fp32(3, size)
         options = {"interleaved": interleaved, "norm_type": "layer", "q_bias": make(span)}
         yield rope(q, k, make(span), make(span), *tables, **options)
+        # Tables for each head, and a rotation alone, deal the heads out differently.
+        tables = make.fp32(3, heads, size), make.fp32(3, heads, size)
+        norm_type = None if span == size else "rms"
+        options = {"interleaved": interleaved, "norm_type": norm_type}
+        yield rope(q, k, make(span), make(span), *tables, **options)
+
+
+def requesting_calls(device):
+    """Large enough that teams ask L2 for later rows. Every input ends where its memory does."""
+    make = Maker(device)
+    elements = torch.cuda.get_device_properties(device).L2_cache_size // 4
+    for width in (1152, 1535, 8705):
+        yield from row_calls(make, width, rows=elements // width // 2)
+    heads, size = 12, 72
+    tokens = elements // (heads * size)
+    turns = torch.view_as_complex(make.fp32(tokens, size // 2, 2))
+    for tables in (
+        (turns.real, turns.imag),
+        (make(tokens, size), make(tokens, size)),
+        (make.fp32(tokens, heads, size // 2), make.fp32(tokens, heads, size // 2)),
+        (None, None),
+    ):
+        q, k = make(tokens, heads, size), make(tokens, heads, size)
+        yield rope(q, k, make(heads * size), make(heads * size), *tables)
+        yield rope(q, k, None, None, *tables, norm_type=None, interleaved=False)
+    yield rope(q, k[: tokens // 2, :5], make(size), make(size))
 
 
 def every_variant(device):

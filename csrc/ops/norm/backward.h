@@ -31,14 +31,9 @@ struct NormBackwardProgram : NormBackward, AnyTeam {
 
   DITFUSE_SHARED int pick(uint32_t row) const { return sum.index.pick(row); }
 
-  // With a residual, a second row of every team would not fit in L2.
-  template <class Team>
-  DITFUSE_SHARED void look_ahead(const Team& team, uint32_t row) const {
-    if constexpr (!kResidual) request_rows(team, sum.width, row, sum.update, grad_y);
-  }
-
-  template <class Team, class Sink>
-  DITFUSE_SHARED void differentiate(Team& team, const Sink& sink, uint32_t row, int pick) const {
+  template <class Team, class Sink, class WithNext>
+  DITFUSE_SHARED void differentiate(Team& team, const Sink& sink, uint32_t row, int pick,
+                                    const WithNext& with_next) const {
     using Tile = typename Team::Tile;
     typename Tile::Values h, u;
     decltype(std::declval<Tile>().fetch(Span{})) g;
@@ -64,6 +59,10 @@ struct NormBackwardProgram : NormBackward, AnyTeam {
     Slopes slopes = measure_slopes(team, population, layer_norm, [&](auto&& f) {
       held.sweep(load, [&](const Tile& tile) { f(tile, h, u); });
     });
+    // With a residual, a second row of every team would not fit in L2.
+    if constexpr (!kResidual) {
+      with_next([&](uint32_t next) { request_rows(team, sum.width, next, sum.update, grad_y); });
+    }
     if (pick == RowIndex::kOutOfRange) slopes.statistics.inverse_deviation = NAN;
 
     held.sweep(load, [&](const Tile& tile) {

@@ -35,6 +35,11 @@ struct RmsNorm {
   DITFUSE_SHARED bool centered() const { return false; }
   DITFUSE_SHARED Row locate(uint32_t r) const { return {r, x.row(r), out.row(r)}; }
 
+  template <class F>
+  DITFUSE_SHARED void each_input(F&& f) const {
+    f(x);
+  }
+
   template <class Tile>
   DITFUSE_SHARED void prologue(const Tile& tile, Row& row, typename Tile::Values& h) const {
     const auto xs = tile.fetch(row.x);
@@ -94,6 +99,18 @@ struct FusedNormProgram : FusedNorm {
   }
 
   DITFUSE_SHARED bool centered() const { return layer_norm; }
+
+  // With a residual enough bytes are in flight, and requests for modulation too cost 5%.
+  template <class F>
+  DITFUSE_SHARED void each_input(F&& f) const {
+    f(x);
+    if constexpr (kResidual) {
+      f(residual);
+    } else {
+      f(scale.rows);
+      f(shift.rows);
+    }
+  }
 
   DITFUSE_SHARED Row locate(uint32_t r) const {
     Row row{r, x.row(r), y.row(r), scale.rows.row(r), shift.rows.row(r)};

@@ -58,19 +58,16 @@ struct GatedSumBackwardProgram : GatedSumBackward, AnyTeam {
 
   DITFUSE_SHARED int pick(uint32_t row) const { return index.pick(row); }
 
-  template <class Team>
-  DITFUSE_SHARED void look_ahead(const Team& team, uint32_t row) const {
-    request_rows(team, width, row, grad_sum, update);
-  }
-
-  template <class Team, class Sink>
-  DITFUSE_SHARED void differentiate(Team& team, const Sink& sink, uint32_t row, int pick) const {
+  template <class Team, class Sink, class WithNext>
+  DITFUSE_SHARED void differentiate(Team& team, const Sink& sink, uint32_t row, int pick,
+                                    const WithNext& with_next) const {
     team.each_tile(width, [&](const auto& tile) {
       const auto incoming = tile.fetch_once(grad_sum.row(row));
       typename Team::Tile::Values gradient;
       tile.each([&](int i) { gradient[i] = incoming[i]; });
       distribute(tile, sink, row, pick, gradient);
     });
+    with_next([&](uint32_t next) { request_rows(team, width, next, grad_sum, update); });
   }
 };
 

@@ -12,8 +12,15 @@ bool launch_packed(const Backward<RopeBackward>& job, const Stream& stream) {
   const int64_t groups = ceil_div(rope.side.heads, Program::kHeads);
   const int64_t lanes = round_lanes(head_lanes * (kAcrossHeads ? groups : 1));
   if (lanes > (kAcrossHeads ? kMaxWalkLanes : kWarp)) return false;
-  const Program program{rope, RopeTables::of(rope), static_cast<uint32_t>(groups),
-                        Divisor::of(groups), Divisor::of(head_lanes)};
+  // Rounding the lanes up may have made room for more groups, each of fewer heads.
+  const int64_t group_heads =
+      kAcrossHeads ? ceil_div(rope.side.heads, lanes / head_lanes) : Program::kHeads;
+  const Program program{rope,
+                        RopeTables::of(rope),
+                        static_cast<uint32_t>(groups),
+                        static_cast<int>(group_heads),
+                        Divisor::of(groups),
+                        Divisor::of(head_lanes)};
   // The walk was planned over heads, and goes over groups of them.
   Pass pass = job.pass;
   if (!kAcrossHeads) pass.walk.length = rope.side.tokens * groups;

@@ -1,5 +1,6 @@
 // The backward of one side of qk_norm_rope: the rotation transposed, then the norm's derivative,
 // in float32 with each gradient rounded once. backward_packed.cuh is the fast CUDA program.
+// Without a norm the forward kernels serve, with `transposed` set.
 #pragma once
 
 #include "backward/slopes.h"
@@ -8,12 +9,7 @@
 
 namespace ditfuse {
 
-DITFUSE_SHARED void rotate_back(float& a, float& b, float cos_a, float sin_a, float cos_b,
-                                float sin_b) {
-  rotate(a, b, cos_a, -sin_b, cos_b, -sin_a);
-}
-
-// side.out is the input's gradient, and may be absent. Without a norm, side.x is not read.
+// side.out is the input's gradient, and may be absent.
 struct RopeBackward : RopeSettings {
   RopeSide side;
   HeadOperand grad;
@@ -23,11 +19,9 @@ struct RopeBackward : RopeSettings {
 };
 
 struct GeneralRopeBackward : RopeBackward, AnyTeam {
-  template <class Team>
-  DITFUSE_SHARED void look_ahead(const Team&, uint32_t) const {}
-
-  template <class Team, class Sink>
-  DITFUSE_SHARED void differentiate(Team& team, const Sink& sink, uint32_t row, int) const {
+  template <class Team, class Sink, class WithNext>
+  DITFUSE_SHARED void differentiate(Team& team, const Sink& sink, uint32_t row, int,
+                                    const WithNext&) const {
     const uint32_t token = side.across_heads ? row : row / side.heads;
     const int begin = side.across_heads ? 0 : static_cast<int>(row - token * side.heads);
     const int end = side.across_heads ? side.heads : begin + 1;
@@ -38,17 +32,15 @@ struct GeneralRopeBackward : RopeBackward, AnyTeam {
       return values;
     };
 
-    Slopes slopes;
-    if (norm != Norm::kNone) {
-      slopes = measure_slopes(team, side.population, norm == Norm::kLayer, [&](auto&& f) {
-        for (int head = begin; head < end; ++head) {
-          each_part(team, token, head, [&](const auto& tile, Part part, const auto& g) {
-            const auto x = tile.fetch(channels(part, side.x.at(token, head)));
-            f(tile, x, weighted(tile, weight_of(part, head), g));
-          });
-        }
-      });
-    }
+    const Slopes slopes =
+        measure_slopes(team, side.population, norm == Norm::kLayer, [&](auto&& f) {
+          for (int head = begin; head < end; ++head) {
+            each_part(team, token, head, [&](const auto& tile, Part part, const auto& g) {
+              const auto x = tile.fetch(channels(part, side.x.at(token, head)));
+              f(tile, x, weighted(tile, weight_of(part, head), g));
+            });
+          }
+        });
     for (int head = begin; head < end; ++head) {
       each_part(team, token, head, [&](const auto& tile, Part part, const auto& g) {
         auto result = weighted(tile, weight_of(part, head), g);
@@ -60,15 +52,13 @@ struct GeneralRopeBackward : RopeBackward, AnyTeam {
           tile.each([&](int i) { totals[i] += value(i); });
           tile.store(own, totals);
         };
-        if (norm != Norm::kNone) {
-          auto n = tile.fetch(channels(part, side.x.at(token, head)));
-          tile.each([&](int i) {
-            n[i] = slopes.statistics.normalize(n[i]);
-            result[i] = slopes.input_gradient(n[i], result[i]);
-          });
-          add(kWeightTerm, [&](int i) { return g[i] * n[i]; });
-          add(kBiasTerm, [&](int i) { return g[i]; });
-        }
+        auto n = tile.fetch(channels(part, side.x.at(token, head)));
+        tile.each([&](int i) {
+          n[i] = slopes.statistics.normalize(n[i]);
+          result[i] = slopes.input_gradient(n[i], result[i]);
+        });
+        add(kWeightTerm, [&](int i) { return g[i] * n[i]; });
+        add(kBiasTerm, [&](int i) { return g[i]; });
         if (side.out.present()) tile.store(channels(part, side.out.at(token, head)), result);
       });
     }
@@ -86,8 +76,7 @@ struct GeneralRopeBackward : RopeBackward, AnyTeam {
     team.each_tile(rotary_size / 2, [&](const auto& tile) {
       auto a = tile.fetch(channels(Part::kFirsts, incoming));
       auto b = tile.fetch(channels(Part::kSeconds, incoming));
-      each_pair(tile, token, head,
-                [&](int i, auto... tables) { rotate_back(a[i], b[i], tables...); });
+      each_pair(tile, token, head, [&](int i, auto... tables) { rotate(a[i], b[i], tables...); });
       f(tile, Part::kFirsts, a);
       f(tile, Part::kSeconds, b);
     });

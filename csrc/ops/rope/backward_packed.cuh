@@ -67,6 +67,7 @@ struct PackedRopeBackward : RopeBackward {
 
   RopeTables tables;
   uint32_t groups;
+  int group_heads;  // across heads; at most kHeads
   Divisor by_groups;
   Divisor by_lanes;  // of one head
 
@@ -74,14 +75,13 @@ struct PackedRopeBackward : RopeBackward {
   DITFUSE_DEVICE Team team() const {
     const int group = kAcrossHeads ? by_lanes.divide(threadIdx.x) : 0;
     const int lane = threadIdx.x - group * (head_size / kChannelsPerThread);
-    const int heads = lane * kChannelsPerThread < head_size ? side.heads - group * kHeads : 0;
-    return {{}, {Thread(*this, lane), group * kHeads, min(heads, kHeads), head_size}};
+    const int first_head = group * group_heads;
+    const int heads = lane * kChannelsPerThread < head_size ? side.heads - first_head : 0;
+    return {{}, {Thread(*this, lane), first_head, min(heads, group_heads), head_size}};
   }
 
-  // Teams within a warp are many, and hide each other's waits.
   template <class Team>
-  DITFUSE_DEVICE void look_ahead(const Team& team, uint32_t row) const {
-    if (!kAcrossHeads) return;
+  DITFUSE_DEVICE void request_token(const Team& team, uint32_t row) const {
     const Place place = locate(team.tile, row);
     for (const HeadOperand* operand : {&grad, &side.x}) {
       const char* from = team.tile.thread.within(operand->at(place.token, place.first_head));
@@ -95,14 +95,14 @@ struct PackedRopeBackward : RopeBackward {
     }
   }
 
-  template <class Team, class Sink>
-  DITFUSE_DEVICE void differentiate(Team& team, const Sink& sink, uint32_t row, int) const {
+  template <class Team, class Sink, class WithNext>
+  DITFUSE_DEVICE void differentiate(Team& team, const Sink& sink, uint32_t row, int,
+                                    const WithNext& with_next) const {
     const Thread& thread = team.tile.thread;
     const Place place = locate(team.tile, row);
-    const bool normed = norm != Norm::kNone;
     typename Thread::Head incoming[kHeads], inputs[kHeads];
     load_heads(thread, grad, place, incoming);
-    if (normed) load_heads(thread, side.x, place, inputs);
+    load_heads(thread, side.x, place, inputs);
 
     Channels cos = {}, sin = {}, weight = {{1, 1, 1, 1, 1, 1, 1, 1}};
     const auto read_tables = [&](int h) {
@@ -121,8 +121,9 @@ struct PackedRopeBackward : RopeBackward {
       if (h > 0 && this->cos.head_step != 0) read_tables(h);
       Channels g;
       Thread::each([&](int i) { g[i] = incoming[h][i]; });
-      if (thread.rotates())
-        thread.each_pair(g, cos, sin, [](auto&&... pair) { rotate_back(pair...); });
+      Channels transposed = sin;
+      Thread::transpose(transposed);
+      if (thread.rotates()) Thread::rotate_pairs(g, cos, transposed);
       return g;
     };
     const auto weighted = [&](int h, Channels g) {
@@ -146,35 +147,33 @@ struct PackedRopeBackward : RopeBackward {
 
     typename Tile::Values weight_terms = {}, bias_terms = {};
     if constexpr (kAcrossHeads) {
-      Channels g[kHeads];
-      DITFUSE_UNROLL
-      for (int h = 0; h < kHeads; ++h) g[h] = unrotated(h);
+      Channels g[kHeads] = {};
+      each_head([&](int h) { g[h] = unrotated(h); });
       const Slopes slopes = measure([&](auto&& f) {
-        DITFUSE_UNROLL
-        for (int h = 0; h < kHeads; ++h) {
+        each_head([&](int h) {
           f(HeadTile{h < place.live_heads}, inputs[h], weighted(h, g[h]));
           inputs[h].forget_widened();
-        }
+        });
       });
+      // Not for teams within a warp, which are many and hide each other's waits.
+      with_next([&](uint32_t next) { request_token(team, next); });
       DITFUSE_UNROLL
       for (int h = 0; h < kHeads; ++h) {
         Thread::each([&](int i) { bias_terms[h * kChannelsPerThread + i] = g[h][i]; });
       }
       sink.template emit<kBiasTerm>(team.tile, row, bias_terms);
-      DITFUSE_UNROLL
-      for (int h = 0; h < kHeads; ++h) {
+      each_head([&](int h) {
         Channels n;
         finish(h, slopes, weighted(h, g[h]), n);
         Thread::each([&](int i) { weight_terms[h * kChannelsPerThread + i] = g[h][i] * n[i]; });
-      }
+      });
     } else {
       DITFUSE_UNROLL
       for (int h = 0; h < kHeads; ++h) {
         if (place.first_head + h >= side.heads) break;
         const Channels g = unrotated(h), u = weighted(h, g);
-        Slopes slopes;
-        if (normed)
-          slopes = measure([&](auto&& f) { f(HeadTile{h < place.live_heads}, inputs[h], u); });
+        const Slopes slopes =
+            measure([&](auto&& f) { f(HeadTile{h < place.live_heads}, inputs[h], u); });
         Channels n;
         finish(h, slopes, u, n);
         Thread::each([&](int i) {
@@ -193,6 +192,14 @@ struct PackedRopeBackward : RopeBackward {
     int first_head;
     int live_heads;  // may be negative
   };
+
+  // Skips the last slot where no thread has a head in it.
+  template <class F>
+  DITFUSE_DEVICE void each_head(F&& f) const {
+    DITFUSE_UNROLL
+    for (int h = 0; h < kHeads - 1; ++h) f(h);
+    if (group_heads == kHeads) f(kHeads - 1);
+  }
 
   DITFUSE_DEVICE Place locate(const Tile& tile, uint32_t row) const {
     if constexpr (kAcrossHeads) {

@@ -186,15 +186,32 @@ std::tuple<Tensor, Tensor> run(const Arguments& a, const Maybe& given_q, const M
   return {q_out.tensor, k_out.tensor};
 }
 
+RopeSettings transposed_settings(const Checked& checked) {
+  RopeSettings settings = checked.settings();
+  settings.transposed = true;
+  return settings;
+}
+
+// The inputs are not read, and need not even have been kept.
+void run_rotation_backward(Call& call, const Checked& checked, const View& grad_q,
+                           const View& grad_k, Gradients& gradients) {
+  const auto side = [&](const SideViews& views, const View& grad) {
+    if (!grad.present()) gradients.zero({&views.x});
+    if (!grad.present() || views.x.empty() || !gradients.wants(views.x)) return RopeSide{};
+    return checked.side(views, gradients.stream(grad, views.x), &gradients.of(views.x).layout);
+  };
+  const RopeSide q = side(checked.q, grad_q), k = side(checked.k, grad_k);
+  if (q.rows() + k.rows() > 0) call.run(Rope{transposed_settings(checked), {q, k}});
+}
+
 void run_side_backward(Call& call, const Checked& checked, const SideViews& views, const View& grad,
                        Gradients& gradients) {
   if (!grad.present() || views.x.empty())
     return gradients.zero({&views.x, &views.weight, &views.bias});
   const bool writes_input = gradients.wants(views.x);
   const Layout incoming = gradients.stream(grad, views.x);
-  RopeBackward rope{checked.settings(), {}, head_operand(call, incoming)};
-  // Without a norm the input is not read, and need not even have been kept.
-  const Layout x = rope.norm == RopeSettings::Norm::kNone ? incoming : call.stream(views.x);
+  RopeBackward rope{transposed_settings(checked), {}, head_operand(call, incoming)};
+  const Layout x = call.stream(views.x);
   rope.side = checked.side(views, x, writes_input ? &gradients.of(views.x).layout : nullptr);
   const int64_t width = x.width() * (views.across_heads ? rope.side.heads : 1);
   Passes passes(call, gradients, rope.side.rows(), width);
@@ -214,8 +231,12 @@ auto rope_backward(Maybe grad_q, Maybe grad_k, int64_t wanted, Tensor q, Maybe k
   const View& for_k = call.gradient("grad_k", k ? grad_k : std::nullopt, c.k.x);
   Gradients gradients(call, wanted, c.q.x,
                       {&c.q.x, &c.k.x, &c.q.weight, &c.k.weight, &c.q.bias, &c.k.bias});
-  run_side_backward(call, c, c.q, for_q, gradients);
-  run_side_backward(call, c, c.k, for_k, gradients);
+  if (rms.has_value()) {
+    run_side_backward(call, c, c.q, for_q, gradients);
+    run_side_backward(call, c, c.k, for_k, gradients);
+  } else {
+    run_rotation_backward(call, c, for_q, for_k, gradients);
+  }
   return gradients.take<6>();
 }
 

@@ -33,21 +33,49 @@ void launch_general(const Rope& rope, const Stream& stream) {
 // An empty side takes no part in choosing the kernel.
 const RopeSide& leading_side(const Rope& rope) { return rope.sides[rope.sides[0].rows() == 0]; }
 
-// A token's heads are dealt evenly to as few teams as can hold them.
-int64_t group_count(const RopeSide& side) {
-  return ceil_div(std::max(side.heads, 1), heads_per_thread(info(side.x.tokens.dtype).size));
+// Only a head's own statistic needs its lanes to be a power of two, for the shuffles.
+int64_t head_lanes(const Rope& rope) {
+  const int64_t lanes = rope.head_size / kChannelsPerThread;
+  const bool shuffles = !leading_side(rope).across_heads && rope.norm != Rope::Norm::kNone;
+  return shuffles ? round_lanes(lanes) : lanes;
+}
+
+// A token's heads are dealt evenly to teams. More heads a thread share its barrier and make up for
+// idle lanes; fewer finish sooner, above all where each head must wait for tables of its own.
+int64_t group_count(const Rope& rope, const RopeSide& side) {
+  const int64_t lanes = std::max<int64_t>(head_lanes(rope), 1), heads = std::max(side.heads, 1);
+  const bool has_overhead = side.across_heads || lanes * kChannelsPerThread > rope.head_size;
+  const int most = heads_per_thread(info(side.x.tokens.dtype).size);
+  const int best = rope.cos.head_step != 0 ? 2 : has_overhead ? most : 4;
+  const int64_t room = side.across_heads ? kMaxRopeThreads / lanes : heads;
+  return std::max(std::min(ceil_div(heads, best), room), ceil_div(heads, most));
 }
 
 bool fits_packed_kernel(const Rope& rope) {
   const RopeSide& lead = leading_side(rope);
-  const int64_t lanes = rope.head_size / kChannelsPerThread;
+  const int64_t lanes = head_lanes(rope);
   return std::all_of(rope.sides, rope.sides + 2, [&](const RopeSide& side) {
     if (side.rows() == 0) return true;
     const bool reducible =
-        side.across_heads ? lanes * group_count(side) <= kMaxRopeThreads : lanes <= kWarp;
+        side.across_heads ? lanes * group_count(rope, side) <= kMaxRopeThreads : lanes <= kWarp;
     return reducible && side.across_heads == lead.across_heads &&
            suits_rope_threads(rope, side, {&lead.x.tokens, &side.x.tokens, &side.out.tokens});
   });
+}
+
+// A team's heads are requested as one run, and so are their tables.
+uint32_t plan_token_lead(const Rope& rope, const Stream& stream) {
+  const int64_t table_step = rope.cos.head_step;
+  if (table_step != 0 && table_step != rope.table_width() * rope.cos.tokens.column_step) {
+    return kMaxRows;
+  }
+  int64_t token_bytes = 2 * table_step * rope.sides[0].heads;
+  for (const RopeSide& side : rope.sides) {
+    if (side.rows() == 0) continue;
+    if (side.x.head_step != rope.head_size * side.x.tokens.column_step) return kMaxRows;
+    token_bytes += side.heads * side.x.head_step;
+  }
+  return plan_lead(leading_side(rope).tokens, token_bytes, stream);
 }
 
 template <class T, bool kInterleaved, bool kAcrossHeads>
@@ -57,12 +85,11 @@ struct PackedRope {
   static void run(const Rope& rope, const Stream& stream) {
     RopeGrid grid{};
     grid.tables = RopeTables::of(rope);
-    grid.lanes = rope.head_size / kChannelsPerThread;
-    // Only a head's own statistic needs its lanes to be a power of two, for the shuffles.
-    if (!kAcrossHeads && rope.norm != Rope::Norm::kNone) grid.lanes = round_lanes(grid.lanes);
+    grid.lead = plan_token_lead(rope, stream);
+    grid.lanes = head_lanes(rope);
     grid.by_lanes = Divisor::of(grid.lanes);
     for (const int i : {0, 1}) {
-      grid.groups[i] = group_count(rope.sides[i]);
+      grid.groups[i] = group_count(rope, rope.sides[i]);
       grid.group_heads[i] = ceil_div(rope.sides[i].heads, grid.groups[i]);
       grid.by_groups[i] = Divisor::of(grid.groups[i]);
     }

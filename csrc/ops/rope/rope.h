@@ -42,6 +42,13 @@ DITFUSE_SHARED void rotate(float& a, float& b, float cos_a, float sin_a, float c
   a = first;
 }
 
+// Turns a pair's sines into those of the transposed rotation, which gives the gradient.
+DITFUSE_SHARED void transpose_sines(float& sin_a, float& sin_b) {
+  const float first = -sin_b;
+  sin_b = -sin_a;
+  sin_a = first;
+}
+
 // What q and k share.
 struct RopeSettings {
   enum class Norm : uint8_t { kNone, kRms, kLayer };
@@ -53,6 +60,9 @@ struct RopeSettings {
   Norm norm;
   bool interleaved;
   bool table_per_pair;
+  bool transposed;  // for a backward
+
+  DITFUSE_SHARED int table_width() const { return table_per_pair ? rotary_size / 2 : rotary_size; }
 
   // Picks some of a head's channels.
   DITFUSE_SHARED Span channels(Part part, Span head) const {
@@ -68,8 +78,9 @@ struct RopeSettings {
       const Span values = table.at(token, head);
       return tile.fetch(table_per_pair ? values : channels(part, values));
     };
-    const auto cos_a = read(cos, Part::kFirsts), sin_a = read(sin, Part::kFirsts);
-    const auto cos_b = read(cos, Part::kSeconds), sin_b = read(sin, Part::kSeconds);
+    const auto cos_a = read(cos, Part::kFirsts), cos_b = read(cos, Part::kSeconds);
+    auto sin_a = read(sin, Part::kFirsts), sin_b = read(sin, Part::kSeconds);
+    if (transposed) tile.each([&](int i) { transpose_sines(sin_a[i], sin_b[i]); });
     tile.each([&](int i) { f(i, cos_a[i], sin_a[i], cos_b[i], sin_b[i]); });
   }
 };

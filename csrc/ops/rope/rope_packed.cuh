@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "common/launch.cuh"
+#include "common/lead.cuh"
 #include "ops/rope/thread.cuh"
 #include "row/team.cuh"
 
@@ -39,6 +40,7 @@ struct RopeGrid {
   Divisor by_lanes;
   Divisor by_groups[2];
   RopeTables tables;
+  uint32_t lead;  // in tokens
 };
 
 struct HeadTeam {
@@ -47,6 +49,17 @@ struct HeadTeam {
 
   DITFUSE_DEVICE float sum(float value) const { return sum_in_warp(value, lanes); }
 };
+
+// One of the teams that will read a table asks for it.
+DITFUSE_DEVICE void request_heads(const Rope& rope, int which, uint32_t token, int first,
+                                  int count) {
+  request_columns(rope.sides[which].x.at(token, first), count * rope.head_size);
+  const bool shared = rope.cos.head_step == 0;
+  if (which != 0 || (shared && first != 0)) return;
+  const int columns = (shared ? 1 : count) * rope.table_width();
+  request_columns(rope.cos.at(token, first), columns);
+  request_columns(rope.sin.at(token, first), columns);
+}
 
 // With kAcrossHeads a block is one token; otherwise its teams run on from token to token.
 // Left to itself the compiler takes 128 registers, and too few loads are in flight.
@@ -81,13 +94,19 @@ __global__ void __maxnreg__(sizeof(T) == 4 || (kAcrossHeads && !kInterleaved) ? 
     if (h < live_heads) thread.load(from, heads[h]);
   }
 
+  if (lane == 0 && live_heads > 0 && token + grid.lead < side.tokens) {
+    request_heads(rope, which, token + grid.lead, first_head, live_heads);
+  }
+
   typename Thread::Channels cos = {}, sin = {}, weight = {{1, 1, 1, 1, 1, 1, 1, 1}};
-  const Span table = rope.cos.at(token, first_head);
+  const auto read_tables = [&](int head) {
+    if (thread.rotates()) thread.read_tables(rope.cos.at(token, head), grid.tables, cos, sin);
+  };
   const auto read_weight = [&](int head) {
     if (side.weight.present()) thread.read_channels(side.weight.of_head(head), weight);
   };
   if (live_heads > 0) {
-    if (thread.rotates()) thread.read_tables(table, grid.tables, cos, sin);
+    read_tables(first_head);
     if (!kAcrossHeads) read_weight(0);
   }
 
@@ -116,9 +135,10 @@ __global__ void __maxnreg__(sizeof(T) == 4 || (kAcrossHeads && !kInterleaved) ? 
                              [&](auto&& f) { f(HeadTile{h < live_heads}, values); });
       }
       if (h >= live_heads) continue;
-      if (h > 0 && rope.cos.head_step != 0 && thread.rotates()) {
-        thread.read_tables(table.offset(h * rope.cos.head_step), grid.tables, cos, sin);
-      }
+      const bool has_new_tables = h == 0 || rope.cos.head_step != 0;
+      if (h > 0 && has_new_tables) read_tables(first_head + h);
+      // A norm's backward has other kernels.
+      if (!kAcrossHeads && !centered && rope.transposed && has_new_tables) Thread::transpose(sin);
       if (kAcrossHeads) read_weight(first_head + h);
       if (!centered) statistics.mean = 0.0f;
       Thread::each([&](int i) { values[i] = statistics.normalize(values[i]) * weight[i]; });
@@ -127,8 +147,7 @@ __global__ void __maxnreg__(sizeof(T) == 4 || (kAcrossHeads && !kInterleaved) ? 
         thread.read_channels(side.bias.of_head(first_head + h), bias);
         Thread::each([&](int i) { values[i] += bias[i]; });
       }
-      if (thread.rotates())
-        thread.each_pair(values, cos, sin, [](auto&&... pair) { rotate(pair...); });
+      if (thread.rotates()) Thread::rotate_pairs(values, cos, sin);
       thread.store(to, values);
     }
   };

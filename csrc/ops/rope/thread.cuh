@@ -130,14 +130,17 @@ class RopeThread {
     });
   }
 
-  // Calls f(a, b, cos_a, sin_a, cos_b, sin_b) for each pair.
-  template <class F>
-  static DITFUSE_DEVICE void each_pair(Channels& values, const Channels& cos, const Channels& sin,
-                                       F&& f) {
+  static DITFUSE_DEVICE void transpose(Channels& sin) {
+    DITFUSE_UNROLL
+    for (int pair = 0; pair < kQuad; ++pair) transpose_sines(sin[first(pair)], sin[second(pair)]);
+  }
+
+  static DITFUSE_DEVICE void rotate_pairs(Channels& values, const Channels& cos,
+                                          const Channels& sin) {
     DITFUSE_UNROLL
     for (int pair = 0; pair < kQuad; ++pair) {
       const int a = first(pair), b = second(pair);
-      f(values[a], values[b], cos[a], sin[a], cos[b], sin[b]);
+      rotate(values[a], values[b], cos[a], sin[a], cos[b], sin[b]);
     }
   }
 
