@@ -46,6 +46,11 @@ def _indexed(rows: int, width: int) -> Inputs:
     return (*random(1, 2, 6 * width).chunk(6, -1)[:3], None, None, None, index)
 
 
+def _named(options: Inputs, *names: str) -> dict[str, Any]:
+    """Costs a microsecond, which would count as host time in a call that has no options."""
+    return dict(zip(names, options, strict=False))
+
+
 def _resolve(rows: Tensor, table: Tensor | None, index: Tensor | None) -> Tensor:
     if index is not None:
         rows = torch.where(index[..., None] == 0, rows[:, :1], rows[:, 1:])
@@ -57,7 +62,7 @@ def _modulate(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
 
 
 def _fused_norm(ops: Any, x: Tensor, scale: Tensor, shift: Tensor, *options: Any) -> Any:
-    named = dict(zip(("scale_table", "shift_table", "index"), options, strict=False))
+    named = _named(options, "scale_table", "shift_table", "index") if options else {}
     return ops.fused_norm_scale_shift(x, None, None, scale, shift, "layer", EPS, **named)
 
 
@@ -73,7 +78,7 @@ def _eager_norm(
 
 
 def _fused_add(ops: Any, residual: Tensor, x: Tensor, gate: Tensor, *options: Any) -> Any:
-    named = dict(zip(("gate_table", "index"), options, strict=False))
+    named = _named(options, "gate_table", "index") if options else {}
     return ops.residual_gate_add(residual, x, gate, **named)
 
 
@@ -83,9 +88,10 @@ def _eager_add(
     return (residual + x * _resolve(gate, table, index)).type_as(residual)
 
 
-def _fused_both(ops: Any, residual: Tensor, x: Tensor, *modulation: Any) -> Any:
-    gate, scale, shift, *options = modulation
-    named = dict(zip(("gate_table", "scale_table", "shift_table", "index"), options, strict=False))
+def _fused_both(
+    ops: Any, residual: Tensor, x: Tensor, gate: Tensor, scale: Tensor, shift: Tensor, *options: Any
+) -> Any:
+    named = _named(options, "gate_table", "scale_table", "shift_table", "index") if options else {}
     return ops.fused_scale_residual_norm_scale_shift(
         residual, x, gate, None, None, scale, shift, "layer", EPS, **named
     )
