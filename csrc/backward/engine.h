@@ -1,13 +1,15 @@
 // The backward engine: teams walk over rows, and sum the parameters' gradients as they go.
 //
 // A Program supplies
-//   team<Team>()                            its team, on CUDA
+//   team<Team>(width)                       its team, on CUDA
 //   pick(row)                               the index's choice for a row
 //   differentiate(team, sink, row, pick, with_next)
 //                                           one row's work, which hands its terms to the sink;
 //                                           with_next(f) calls f for the next row, if there is one
+//   each_input(f), frozen_registers(packs)  as for the row engine, when no parameter is trained
 // A Team supplies what the row engine's does, with sums of a Pair, and leads() and synchronize().
-// A Store keeps an item's running sums: clear(tile, sum) and update(tile, sum, f).
+// A Store keeps an item's running sums: clear(tile, sum), update(tile, sum, f), and at its end
+// await_others(pass) and finish(pass, sum, item, write), which calls write(row of the target).
 #pragma once
 
 #include "backward/pass.h"
@@ -22,9 +24,10 @@ struct Pair {
 
 // For a program whose team needs no setting up.
 struct AnyTeam {
+  DITFUSE_ANY_CALLER
   template <class Team>
-  DITFUSE_SHARED Team team() const {
-    return {};
+  DITFUSE_SHARED Team team(int64_t width) const {
+    return Team(width);
   }
 };
 
@@ -57,9 +60,14 @@ class ScratchStore {
   // Replaces each running sum by f(i, sum).
   template <class Tile, class F>
   DITFUSE_SHARED void update(const Tile& tile, const Sum& sum, F&& f) const {
-    auto values = tile.fetch(span(sum));
-    tile.each([&](int i) { values[i] = f(i, values[i]); });
-    tile.store(span(sum), values);
+    tile.update(span(sum), f);
+  }
+
+  DITFUSE_SHARED void await_others(const Pass&) const {}
+
+  template <class Write>
+  DITFUSE_SHARED void finish(const Pass&, const Sum&, uint32_t item, Write&& write) const {
+    write(item);
   }
 
  private:
@@ -71,6 +79,7 @@ struct Sink {
   const Pass& pass;
   Store store;
 
+  DITFUSE_SHARED bool is_last() const { return pass.last; }
   DITFUSE_SHARED bool wants(Term term) const { return pass.wants(term); }
 
   // A row's term is the product of the two.
@@ -84,11 +93,26 @@ struct Sink {
         tile.write(pass.each_row[kTerm].row(row), term);
       }
     }
-    if (pass.sums[kTerm].target.present()) {
-      store.update(tile, pass.sums[kTerm],
-                   [&](int i, float sum) { return fmaf(values[i], factors[i], sum); });
-    }
+    add(kTerm, tile, values, factors);
   }
+
+  // The same, in a pass where no parameter has a row for every token.
+  template <class Tile, class Values, class Factors = Repeated>
+  DITFUSE_SHARED void add(Term term, const Tile& tile, const Values& values,
+                          const Factors& factors = {1.0f}) const {
+    if (!pass.sums[term].target.present()) return;
+    store.update(tile, pass.sums[term],
+                 [&](int i, float sum) { return fmaf(values[i], factors[i], sum); });
+  }
+};
+
+// For a pass that writes the activations' gradients alone.
+struct NoSink {
+  DITFUSE_SHARED bool is_last() const { return true; }
+  DITFUSE_SHARED bool wants(Term) const { return false; }
+
+  template <Term, class... Arguments>
+  DITFUSE_SHARED void emit(const Arguments&...) const {}
 };
 
 template <class Team, class Store>
@@ -142,9 +166,11 @@ DITFUSE_SHARED void walk_item(const Program& program, const Pass& pass, Team& te
       if (at < walk.length) f(row_at(at));
     });
   }
+  store.await_others(pass);
   each_sum([&](const Sum& sum) {
     team.synchronize();
-    write_sum(team, store, sum, pass.width, item);
+    store.finish(pass, sum, item,
+                 [&](uint32_t row) { write_sum(team, store, sum, pass.width, row); });
   });
 }
 

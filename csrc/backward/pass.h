@@ -39,21 +39,9 @@ struct Walk {
   int64_t most_chunks() const { return ceil_div(length, 4); }
 };
 
-// New, contiguous rows.
-struct Target {
-  char* data = nullptr;
-  int64_t row_step = 0;
-  DType dtype = DType::kFloat32;
-
-  DITFUSE_SHARED bool present() const { return data != nullptr; }
-  DITFUSE_SHARED Span row(uint32_t r) const {
-    return {data + r * row_step, float_size(dtype), dtype};
-  }
-};
-
 struct Sum {
-  Target scratch;       // float32, for the item in progress
-  Target target;        // a row for each item: the scratch, or the gradient itself
+  EvenRows scratch;     // float32, for the item in progress
+  EvenRows target;      // a row for each item or merging block: the scratch, or the gradient
   int slot = 0;         // counts the pass's sums
   bool scalar = false;  // summed over the columns too
 };
@@ -68,16 +56,25 @@ struct Pass {
   // The last pass alone writes the activations' gradients, whose memory may hold a copy of an
   // input.
   bool last = false;
-  Target each_row[kShiftTerm + 1];  // for a parameter with a row for every token
+  // The teams of a block add their sums up, and write one row of partial sums between them.
+  bool merges = false;
+  EvenRows each_row[kShiftTerm + 1];  // for a parameter with a row for every token
   Sum sums[kTermCount];
 
   DITFUSE_SHARED bool wants(Term term) const {
     return sums[term].target.present() || (term <= kShiftTerm && each_row[term].present());
   }
 
+  bool writes_each_row() const {
+    return std::any_of(each_row, each_row + kShiftTerm + 1,
+                       [](const EvenRows& rows) { return rows.present(); });
+  }
+
+  bool is_frozen() const { return sum_count == 0 && !writes_each_row(); }
+
   // Whether the packed kernels, which write their own dtype or float32, can write every target.
   bool writes_only(DType dtype) const {
-    const auto fits = [&](const Target& target) {
+    const auto fits = [&](const EvenRows& target) {
       return target.dtype == dtype || target.dtype == DType::kFloat32;
     };
     return std::all_of(each_row, each_row + kShiftTerm + 1, fits) &&
@@ -85,12 +82,16 @@ struct Pass {
   }
 
   // Cuts the segments into about as many items as there are teams to run at once.
-  void cut_for(int64_t teams) {
+  void cut_for(int64_t teams, int per_block = 1) {
     if (direct) return;
     if (sum_count > 0) teams = std::min(teams, scratch_rows);
     const int64_t even = teams / (int64_t{walk.segments} * walk.choices);
     const int64_t most = sum_count > 0 ? walk.most_chunks() : walk.length;
     walk.chunks = static_cast<uint32_t>(std::clamp<int64_t>(even, 1, most));
+    // A block's teams must all be in one segment, for which an eighth of the teams may go.
+    const uint32_t left_over = walk.chunks % per_block;
+    merges = sum_count > 0 && per_block > 1 && left_over * 8 <= walk.chunks;
+    if (merges) walk.chunks -= left_over;
     walk.by_chunks = Divisor::of(walk.chunks);
   }
 };

@@ -22,4 +22,11 @@ inline RowPlan plan_walk(int64_t width, int element_size, bool packable) {
   return {three, 3};
 }
 
+// Teams that share a block write fewer partial sums. A multiprocessor has registers for
+// kMaxWalkLanes threads, best in two blocks.
+inline int teams_per_block(int lanes) {
+  const int teams = kMaxWalkLanes / lanes;
+  return teams % 2 == 0 ? teams / 2 : teams;
+}
+
 }  // namespace ditfuse

@@ -8,6 +8,8 @@
 namespace ditfuse {
 
 // Sums over the blockDim.x threads of a row. Teams that share a warp may each be at another row.
+// With kSharesBlock so may wider ones, which takes all 16 of a block's barriers.
+template <bool kSharesBlock>
 class PairReducer {
  public:
   using Total = float;
@@ -15,7 +17,7 @@ class PairReducer {
   DITFUSE_DEVICE bool leads() const { return threadIdx.x == 0; }
 
   DITFUSE_DEVICE void synchronize() const {
-    if (blockDim.x > kWarp) return __syncthreads();
+    if (blockDim.x > kWarp) return barrier();
     __syncwarp(own_lanes());
   }
 
@@ -25,9 +27,10 @@ class PairReducer {
     pair = shuffle<kWarp>(pair, 0xffffffffu, kWarp);
     if (blockDim.x == kWarp) return pair;
     // The two buffers take turns, so the next call's barrier also guards this one's.
-    float2* const sums = warp_sums[turn_ ^= 1];
+    float2* const sums =
+        warp_sums[turn_ ^= 1] + (kSharesBlock ? threadIdx.y * (blockDim.x / kWarp) : 0);
     if (threadIdx.x % kWarp == 0) sums[threadIdx.x / kWarp] = {pair.first, pair.second};
-    __syncthreads();
+    barrier();
     pair = {sums[0].x + sums[1].x, sums[0].y + sums[1].y};
 #pragma unroll 2
     for (unsigned warp = 2; warp < blockDim.x / kWarp; ++warp) {
@@ -42,6 +45,11 @@ class PairReducer {
   }
 
  private:
+  static DITFUSE_DEVICE void barrier() {
+    if (!kSharesBlock || blockDim.y == 1) return __syncthreads();
+    __barrier_sync_count(threadIdx.y + 1, blockDim.x);
+  }
+
   static DITFUSE_DEVICE unsigned own_lanes() {
     return 0xffffffffu >> (kWarp - blockDim.x) << (threadIdx.y * blockDim.x % kWarp);
   }
@@ -61,7 +69,7 @@ class PairReducer {
   int turn_ = 0;
 };
 
-// Costs no registers, however many sums a call asks for. Each thread has its own part.
+// Costs no registers, however many sums a call asks for. Each thread sums in its own part.
 template <int kSize>
 class SharedStore {
  public:
@@ -84,11 +92,40 @@ class SharedStore {
     }
   }
 
+  DITFUSE_DEVICE void await_others(const Pass& pass) const {
+    if (pass.merges) __syncthreads();
+  }
+
+  // The block's teams take its sums in turn, and each adds the others' to its own.
+  template <class Write>
+  DITFUSE_DEVICE void finish(const Pass& pass, const Sum& sum, uint32_t item, Write&& write) const {
+    if (pass.merges) {
+      if (sum.slot % blockDim.y != threadIdx.y) return;
+      merge(sum);
+    }
+    write(pass.merges ? blockIdx.x : item);
+  }
+
  private:
+  DITFUSE_DEVICE void merge(const Sum& sum) const {
+    float4 totals[kSize / 4] = {};
+    DITFUSE_DO_NOT_UNROLL
+    for (unsigned team = 0; team < blockDim.y; ++team) {
+      const float4* const other = first_quad(sum, team);
+      DITFUSE_UNROLL
+      for (int i = 0; i < kSize / 4; ++i) {
+        const float4 a = totals[i], b = other[i * kWarp];
+        totals[i] = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+      }
+    }
+    DITFUSE_UNROLL
+    for (int i = 0; i < kSize / 4; ++i) first_quad(sum)[i * kWarp] = totals[i];
+  }
+
   // A warp's quads lie side by side, at offsets that the compiler can tell apart.
-  static DITFUSE_DEVICE float4* first_quad(const Sum& sum) {
+  static DITFUSE_DEVICE float4* first_quad(const Sum& sum, unsigned team = threadIdx.y) {
     extern __shared__ float4 quads[];
-    const unsigned thread = (sum.slot * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+    const unsigned thread = (sum.slot * blockDim.y + team) * blockDim.x + threadIdx.x;
     return quads + thread / kWarp * (kWarp * kSize / 4) + thread % kWarp;
   }
 };

@@ -6,9 +6,9 @@
 
 namespace ditfuse {
 
-// Each row of the gradient is the sum of an equal run of the items.
+// Each row of the gradient is the sum of an equal run of the partial rows.
 struct Total {
-  Target partials, gradient;
+  EvenRows partials, gradient;
   int64_t rows, columns;  // of the gradient
 };
 

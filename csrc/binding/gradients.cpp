@@ -8,7 +8,7 @@ namespace {
 // The floats that one sum may use: a partial row for every team that a large GPU runs at once.
 constexpr int64_t kScratchElements = int64_t{1} << 21;
 
-Target target_of(const Layout& layout, int64_t columns) {
+EvenRows target_of(const Layout& layout, int64_t columns) {
   return {layout.data, columns * info(layout.dtype).size, layout.dtype};
 }
 
@@ -100,7 +100,7 @@ std::vector<Passes::Planned> Passes::plan(bool writes_activations) {
     return std::pair(a.count(true), a.choices) > std::pair(b.count(true), b.choices);
   });
   std::vector<Planned> passes;
-  Target each_row[kShiftTerm + 1];
+  EvenRows each_row[kShiftTerm + 1];
   for (const Parameter& parameter : parameters_) {
     const Term term = parameter.term;
     const bool per_token = parameter.count(false) == 1 && !parameter.choices && !parameter.scalar;
@@ -174,7 +174,7 @@ void Passes::join(Planned& planned, const Parameter& parameter) {
   Pass& pass = planned.pass;
   Sum& sum = pass.sums[parameter.term];
   const int64_t columns = parameter.scalar ? 1 : width_;
-  const Target gradient = target_of(parameter.gradient, columns);
+  const EvenRows gradient = target_of(parameter.gradient, columns);
   if (!sum.target.present()) {
     const Layout scratch = call_.scratch(DType::kFloat32, {{pass.scratch_rows, 0}, {width_, 0}});
     sum.scratch = target_of(scratch, width_);

@@ -39,7 +39,8 @@ PYBIND11_MODULE(_C, m) {
   py::class_<RowPlan>(m, "RowPlan")
       .def_readonly("lanes", &RowPlan::lanes)
       .def_readonly("packs", &RowPlan::packs)
-      .def_readonly("group", &RowPlan::group);
+      .def_readonly("group", &RowPlan::group)
+      .def_readonly("elements", &RowPlan::elements);
   m.def("plan_row", &plan_row, py::arg("width"), py::arg("element_size"),
         py::arg("packable") = true, py::arg("dense") = true);
 

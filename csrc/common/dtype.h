@@ -66,9 +66,7 @@ inline constexpr DType kDTypeOf = std::is_same_v<T, Half>       ? DType::kFloat1
                                                                 : DType::kFloat32;
 
 // Calls f with a value of the C++ type that stores a float16, bfloat16 or float32.
-#ifdef __CUDACC__
-#pragma nv_exec_check_disable
-#endif
+DITFUSE_ANY_CALLER
 template <class F>
 DITFUSE_SHARED void with_float_type(DType dtype, F&& f) {
   if (dtype == DType::kFloat32) {

@@ -22,6 +22,12 @@ DITFUSE_DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
+// Has the compiler work an address out before the wait, where that costs a short kernel nothing.
+DITFUSE_DEVICE Span settled(Span span) {
+  asm volatile("" : "+l"(span.data));
+  return span;
+}
+
 inline void check_cuda(cudaError_t error) {
   if (error == cudaSuccess) return;
   cudaGetLastError();

@@ -7,15 +7,6 @@
 
 namespace ditfuse {
 
-template <class Program>
-DITFUSE_SHARED int64_t streamed_bytes(const Program& program) {
-  int64_t bytes = 0;
-  program.each_input([&](const Operand& input) {
-    if (input.streams()) bytes += program.width * input.column_step;
-  });
-  return bytes;
-}
-
 // In rows, of which each reads `row_bytes`. kMaxRows where requests would cost more than they save.
 inline uint32_t plan_lead(int64_t rows, int64_t row_bytes, const Stream& stream) {
   constexpr int64_t kNarrowest = 1024;
@@ -36,5 +27,36 @@ DITFUSE_DEVICE void request_columns([[maybe_unused]] const Span& span,
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(span.data + skipped), "r"(bytes));
 #endif
 }
+
+// For a program with each_input(f), which calls f for the operands that may be worth a request.
+struct Lead {
+  uint32_t distance;
+  uint32_t inputs;  // a bit for each that streams
+
+  template <class Program>
+  static Lead of(const Program& program, int64_t rows, int64_t width, const Stream& stream) {
+    int64_t row_bytes = 0;
+    uint32_t inputs = 0, bit = 1;
+    program.each_input([&](const Operand& input) {
+      if (input.streams()) {
+        row_bytes += width * input.column_step;
+        inputs |= bit;
+      }
+      bit *= 2;
+    });
+    return {plan_lead(rows, row_bytes, stream), inputs};
+  }
+
+  template <class Program>
+  DITFUSE_DEVICE void request(const Program& program, uint32_t row, uint32_t rows,
+                              int width) const {
+    if (row + distance >= rows || threadIdx.x != 0) return;
+    uint32_t bit = 1;
+    program.each_input([&](const Operand& input) {
+      if (inputs & bit) request_columns(input.row(row + distance), width);
+      bit *= 2;
+    });
+  }
+};
 
 }  // namespace ditfuse

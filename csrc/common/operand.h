@@ -62,10 +62,15 @@ struct Operand {
 
   DITFUSE_SHARED bool present() const { return data != nullptr; }
 
-  DITFUSE_SHARED bool varies() const { return row_step != 0 || jump_count != 0; }
+  bool is_dense(DType of) const {
+    return present() && dtype == of && column_step == float_size(of);
+  }
 
   // Whether every row brings new, neighbouring columns from memory.
-  DITFUSE_SHARED bool streams() const { return row_step != 0 && column_step == float_size(dtype); }
+  bool streams() const { return row_step != 0 && column_step == float_size(dtype); }
+
+  // Whether rows are neighbours in memory, and columns are not.
+  bool is_transposed() const { return row_step == float_size(dtype) && column_step > row_step; }
 
   DITFUSE_SHARED Span first_row() const { return {data, column_step, dtype}; }
 
@@ -85,6 +90,20 @@ struct Operand {
   bool packs(int count) const {
     const int size = info(dtype).size;
     return column_step == size && alignment % (count * size < 16 ? count * size : 16) == 0;
+  }
+};
+
+// Dense rows with no jump between them, as those of a new tensor are.
+struct EvenRows {
+  char* data = nullptr;
+  int64_t row_step = 0;
+  DType dtype = DType::kFloat32;
+
+  static EvenRows of(const Operand& rows) { return {rows.data, rows.row_step, rows.dtype}; }
+
+  DITFUSE_SHARED bool present() const { return data != nullptr; }
+  DITFUSE_SHARED Span row(uint32_t r) const {
+    return {data + r * row_step, float_size(dtype), dtype};
   }
 };
 

@@ -1,8 +1,8 @@
 // Vector loads and stores of 8 or 16 bytes.
 #pragma once
 
-#include "common/dtype.h"
 #include "common/lanes.h"
+#include "common/operand.h"
 
 namespace ditfuse {
 
@@ -68,6 +68,25 @@ struct Pack {
                      : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                      : "l"(from));
       }
+    }
+  }
+
+  // For elements that are not neighbours.
+  DITFUSE_DEVICE void load_apart(const Span& span) {
+    uint32_t elements[kCount];
+    const char* from = span.data;
+    DITFUSE_UNROLL
+    for (int i = 0; i < kCount; ++i, from += span.step) {
+      if constexpr (sizeof(T) == 2) {
+        asm volatile("ld.global.u16 %0, [%1];" : "=r"(elements[i]) : "l"(from));
+      } else {
+        asm volatile("ld.global.u32 %0, [%1];" : "=r"(elements[i]) : "l"(from));
+      }
+    }
+    DITFUSE_UNROLL
+    for (int w = 0; w < kWords; ++w) {
+      words[w] =
+          sizeof(T) == 2 ? __byte_perm(elements[2 * w], elements[2 * w + 1], 0x5410) : elements[w];
     }
   }
 

@@ -22,6 +22,13 @@ class TileShape {
         pitch_((kGroup ? kGroup : lanes) * kRun),
         remaining_(static_cast<int>(min(width - first_, int64_t{1} << 30))) {}
 
+  // Has the compiler work the shape out here, and not at its first use. For widths below 2^31.
+  DITFUSE_DEVICE void settle() {
+    int first = static_cast<int>(first_);
+    asm volatile("" : "+r"(first), "+r"(remaining_));
+    first_ = first;
+  }
+
   DITFUSE_DEVICE int64_t column(int i) const { return first_ + (i / kRun * pitch_ + i % kRun); }
 
   template <class F>
@@ -71,17 +78,13 @@ template <class T, int kCount, int kPacks>
 class PackedTile : public TileShape<kCount, kPacks> {
   using Shape = TileShape<kCount, kPacks>;
 
-  template <class U, Caching kCaching>
-  DITFUSE_DEVICE Packs<U, kCount, kPacks> read(const Span& span) const {
-    Packs<U, kCount, kPacks> result;
-    this->each_address(span.data, sizeof(U), [&](int pack, const char* address) {
-      result.packs[pack].template load<kCaching>(address);
-    });
-    return result;
-  }
-
  public:
   using Shape::Shape;
+  using Element = T;
+  template <class U>
+  using FetchedAs = Packs<U, kCount, kPacks>;
+  using Fetched = FetchedAs<T>;
+  static constexpr int kVectors = kPacks;
   static constexpr int kPrefetchWords = kMostPrefetches * kPacks;
 
   static std::string name() {
@@ -89,12 +92,13 @@ class PackedTile : public TileShape<kCount, kPacks> {
            std::to_string(kCount * sizeof(T)) + "B";
   }
 
-  DITFUSE_DEVICE Packs<T, kCount, kPacks> fetch(const Span& span) const {
-    return read<T, Caching::kUsual>(span);
-  }
-
-  DITFUSE_DEVICE Packs<T, kCount, kPacks> fetch_once(const Span& span) const {
-    return read<T, Caching::kBrief>(span);
+  template <class U = T>
+  DITFUSE_DEVICE FetchedAs<U> fetch(const Span& span) const {
+    FetchedAs<U> result;
+    this->each_address(span.data, sizeof(U), [&](int pack, const char* address) {
+      result.packs[pack].template load<Caching::kUsual>(address);
+    });
+    return result;
   }
 
   // The branch is uniform, and saves compiling a kernel for each mix of dtypes.
@@ -105,7 +109,7 @@ class PackedTile : public TileShape<kCount, kPacks> {
     } else if (span.step == 0) {
       f(Repeated{load_float(span.data, span.dtype)});
     } else {
-      f(read<float, Caching::kUsual>(span));
+      f(fetch<float>(span));
     }
   }
 
@@ -138,6 +142,17 @@ class PackedTile : public TileShape<kCount, kPacks> {
   }
 };
 
+// Calls f with a null pointer to the tile of `packs` whole vectors, if that is among kChoices.
+template <int... kChoices, class F>
+void with_packed_tile(DType dtype, int packs, F&& f) {
+  with_float_type(dtype, [&](auto type) {
+    using T = decltype(type);
+    ((packs == kChoices ? f(static_cast<PackedTile<T, 16 / sizeof(T), kChoices>*>(nullptr))
+                        : void()),
+     ...);
+  });
+}
+
 // For any width, alignment and mix of dtypes: kCount single elements. With kGroup the operands must
 // pass `packable` for single elements; without it they may have any strides.
 template <int kCount, int kGroup = 0>
@@ -153,7 +168,9 @@ class ElementTile : public TileShape<1, kCount, kGroup> {
   using Shape::Shape;
   static constexpr int kPrefetchWords = 0;
 
-  static std::string name() { return kGroup ? "dense/" + std::to_string(kGroup) : "strided"; }
+  static std::string name() {
+    return kGroup ? "dense/" + std::to_string(kGroup) + "x" + std::to_string(kCount) : "strided";
+  }
 
   DITFUSE_DEVICE Floats<kCount> fetch(const Span& span) const {
     Floats<kCount> values = {};
@@ -173,8 +190,6 @@ class ElementTile : public TileShape<1, kCount, kGroup> {
     return values;
   }
 
-  DITFUSE_DEVICE Floats<kCount> fetch_once(const Span& span) const { return fetch(span); }
-
   DITFUSE_DEVICE void prefetch(const Span&, int) const {}
 
   template <class F>
@@ -192,6 +207,13 @@ class ElementTile : public TileShape<1, kCount, kGroup> {
   }
 
   DITFUSE_DEVICE void write(const Span& span, const Floats<kCount>& values) const {
+    store(span, values);
+  }
+
+  template <class F>
+  DITFUSE_DEVICE void update(const Span& span, F&& f) const {
+    auto values = fetch(span);
+    this->each([&](int i) { values[i] = f(i, values[i]); });
     store(span, values);
   }
 };

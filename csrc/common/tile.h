@@ -3,12 +3,12 @@
 //
 //   Values              float32 storage for one value a column
 //   fetch(span)         starts reading an activation; the result is indexed like Values
-//   fetch_once(span)    the same, for a pass that needs the caches for something else
 //   visit(span, f)      reads a parameter of any dtype, and calls f with its values
 //   prefetch(span, n)   the row's n-th hint that a span is visited later; for the row engine alone
 //   request(span)       a hint that the span is fetched soon; for packed tiles alone
 //   store(span, values) rounds and writes an activation
 //   write(span, values) the same for new rows that may be float32 instead
+//   update(span, f)     replaces dense float32 values by f(i, value); not for packed tiles
 //   each(f)             calls f(i) for every index; columns past the row's end hold harmless values
 //   sum(f)              folds total = f(i, total) over the row's own columns, in a fixed order
 //   column(i)           the column of index i

@@ -50,9 +50,14 @@ class CpuTile {
     narrow_run(values.values, span.from(begin_), count_);
   }
 
-  Values fetch_once(const Span& span) const { return fetch(span); }
   void write(const Span& span, const Values& values) const { store(span, values); }
   void prefetch(const Span&, int) const {}
+
+  template <class F>
+  void update(const Span& span, F&& f) const {
+    float* __restrict const values = reinterpret_cast<float*>(span.data) + begin_;
+    each([&](int i) { values[i] = f(i, values[i]); });
+  }
 
   template <class F>
   void visit(const Span& span, F&& f) const {

@@ -1,5 +1,5 @@
 // Ops with no reduction, on CUDA. A Program supplies rows, width, packable(count), and
-// operator()(tile, locate(row)), where locate reads no tensor.
+// operator()(tile, prepare(tile, row)), where prepare reads no tensor.
 #pragma once
 
 #include <algorithm>
@@ -23,9 +23,9 @@ __global__ void __launch_bounds__(kMaxSegmentLanes)
   const uint32_t row = row_block * blockDim.y + threadIdx.y;
   const int64_t begin = int64_t{segment} * (blockDim.x * Tile::kSize);
   const Tile tile(begin, program.width, threadIdx.x, blockDim.x);
-  const auto located = program.locate(row);
+  const auto prepared = program.prepare(tile, row);
   wait_for_previous_kernel();
-  if (row < program.rows) program(tile, located);
+  if (row < program.rows) program(tile, prepared);
 }
 
 template <class Tile, class Program>
@@ -41,7 +41,13 @@ void launch_map_kernel(const Program& program, const Stream& stream) {
 
 template <class Program>
 void launch_map(const Program& program, DType dtype, const Stream& stream) {
-  if (!program.packable(4)) return launch_map_kernel<ElementTile<16>>(program, stream);
+  if (!program.packable(4)) {
+    // A dense tile needs no arithmetic for its addresses, but a whole warp on the row.
+    using Dense = ElementTile<kMapElements, kWarp>;
+    if (program.packable(1) && 2 * program.width > kWarp * kMapElements)
+      return launch_map_kernel<Dense>(program, stream);
+    return launch_map_kernel<ElementTile<kMapElements>>(program, stream);
+  }
   with_float_type(dtype, [&](auto type) {
     using T = decltype(type);
     // 16 bytes a thread is enough to fill the memory pipeline when nothing waits on a reduction.

@@ -14,8 +14,8 @@ void run_map(const Program& program, int64_t rows_per_item = 1) {
   const int64_t tiles = ceil_div(program.width, kShortTile);
   const int64_t elements = std::min<int64_t>(program.width, kShortTile) * rows_per_item;
   parallel_for(program.rows * tiles, elements, [&](int64_t item) {
-    program(CpuTile<kShortTile>(item % tiles * kShortTile, program.width),
-            program.locate(static_cast<uint32_t>(item / tiles)));
+    const CpuTile<kShortTile> tile(item % tiles * kShortTile, program.width);
+    program(tile, program.prepare(tile, static_cast<uint32_t>(item / tiles)));
   });
 }
 

@@ -6,6 +6,7 @@
 namespace ditfuse {
 
 inline constexpr int kMaxSegmentLanes = 256;
+inline constexpr int kMapElements = 12;  // a thread, where rows have no whole vectors
 
 struct MapPlan {
   int64_t segments;  // a row

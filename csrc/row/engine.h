@@ -10,6 +10,7 @@
 //   epilogue(tile, row, values, statistics)  turns them into results and stores those
 // A Team, the threads that share a row, supplies
 //   Tile, Total, kHoldsRow, each_tile(width, f), fits(width), sum(total)
+//   kStashesRow, and with it stash(values) and recall(values)
 #pragma once
 
 #include "common/tile.h"
@@ -101,7 +102,13 @@ class HeldRow {
 template <class Program, class Team, class Row>
 DITFUSE_SHARED void normalize_row(const Program& program, Team& team, Row row, int64_t width) {
   typename Team::Tile::Values values;
-  const auto load = [&](const auto& tile) { program.prologue(tile, row, values); };
+  const auto load = [&](const auto& tile) {
+    if constexpr (Team::kStashesRow) {
+      if (team.recall(values)) return;
+    }
+    program.prologue(tile, row, values);
+    if constexpr (Team::kStashesRow) team.stash(values);
+  };
   HeldRow<Team> held(team, width, load);
   const Statistics statistics =
       measure(team, program.population, program.centered(),

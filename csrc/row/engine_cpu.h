@@ -13,6 +13,7 @@ struct CpuTeam {
   using Tile = CpuTile<kColumns>;
   using Total = double;  // keeps the error independent of the width
   static constexpr bool kHoldsRow = false;
+  static constexpr bool kStashesRow = false;
 
   bool fits(int64_t width) const { return width <= Tile::kSize; }
   float sum(float total) const { return total; }

@@ -25,9 +25,9 @@ class Reducer {
   DITFUSE_DEVICE float sum(float value) {
     __shared__ float4 warp_sums[2][kWarp / 4];
     const int lanes = blockDim.x;
-    value = sum_in_warp(value, lanes);
-    if (lanes <= kWarp) return value;
-    // Sums are read four at a time, so the last warp pads them with zeros.
+    if (lanes <= kWarp) return sum_in_warp(value, lanes);
+    value = sum_in_warp(value, kWarp);
+    // Sums are read eight at a time, so the last warp pads them with zeros.
     float4* const sums = warp_sums[calls_++];
     const int warps = lanes / kWarp;
     const int lane = threadIdx.x % kWarp;
@@ -36,12 +36,10 @@ class Reducer {
       reinterpret_cast<float*>(sums)[slot] = lane == 0 ? value : 0.0f;
     }
     __syncthreads();
-    float total = 0.0f;
-#pragma unroll 1
-    for (int quad = 0; quad * 4 < warps; ++quad) {
-      const float4 four = sums[quad];
-      total += (four.x + four.y) + (four.z + four.w);
-    }
+    const auto add = [](float4 four) { return (four.x + four.y) + (four.z + four.w); };
+    float total = add(sums[0]) + add(sums[1]);
+    DITFUSE_DO_NOT_UNROLL
+    for (int quad = 2; quad * 4 < warps; quad += 2) total += add(sums[quad]) + add(sums[quad + 1]);
     return total;
   }
 
@@ -54,12 +52,19 @@ template <class TileType, class Sums = Reducer>
 struct HoldingTeam : Sums {
   using Tile = TileType;
   static constexpr bool kHoldsRow = true;
+  static constexpr bool kStashesRow = false;
+
+  Tile tile;
+
+  DITFUSE_DEVICE explicit HoldingTeam(int64_t width) : tile(0, width, threadIdx.x, blockDim.x) {
+    tile.settle();
+  }
 
   DITFUSE_DEVICE bool fits(int64_t) const { return true; }
 
   template <class F>
-  DITFUSE_DEVICE void each_tile(int64_t width, F&& f) const {
-    f(Tile(0, width, threadIdx.x, blockDim.x));
+  DITFUSE_DEVICE void each_tile(int64_t, F&& f) const {
+    f(tile);
   }
 };
 
@@ -69,6 +74,9 @@ struct LoopingTeam : Sums {
   using Tile = TileType;
   using Total = double;  // keeps the error independent of the width
   static constexpr bool kHoldsRow = false;
+  static constexpr bool kStashesRow = false;
+
+  DITFUSE_DEVICE explicit LoopingTeam(int64_t) {}
 
   DITFUSE_DEVICE bool fits(int64_t width) const { return width <= blockDim.x * Tile::kSize; }
 

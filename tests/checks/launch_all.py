@@ -24,7 +24,8 @@ with launches() as ran:
         for result in results:
             result.cpu()
     for call in requesting_calls("cuda"):
-        call.function()
+        results = call.function()
+        backward(call, native_operands(call)[:1], results)
 missed = sorted(n for n in _C.launch_counts() if n.startswith("cuda") and n not in ran)
 print(f"{ran.total()} launches of {len(ran)} variants; missed: {missed}")
 sys.exit(bool(missed))

@@ -63,7 +63,8 @@ struct ActivationProgram : Activation {
     Span a, b, out;
   };
 
-  DITFUSE_SHARED Row locate(uint32_t r) const {
+  template <class Tile>
+  DITFUSE_SHARED Row prepare(const Tile&, uint32_t r) const {
     return {a.row(r), kGated ? b.row(r) : Span{}, out.row(r)};
   }
 

@@ -37,7 +37,11 @@ struct ActivationBackward : Activation {
 template <bool kGated>
 struct ActivationBackwardProgram : ActivationBackward {
   static std::string name() { return ActivationProgram<kGated>::name() + "_backward"; }
-  DITFUSE_SHARED uint32_t locate(uint32_t row) const { return row; }
+
+  template <class Tile>
+  DITFUSE_SHARED uint32_t prepare(const Tile&, uint32_t row) const {
+    return row;
+  }
 
   template <class Tile>
   DITFUSE_SHARED void operator()(const Tile& tile, uint32_t row) const {

@@ -29,7 +29,19 @@ template <bool kResidual>
 struct NormBackwardProgram : NormBackward, AnyTeam {
   static std::string name() { return kResidual ? "residual_norm_backward" : "norm_backward"; }
 
+  static constexpr int frozen_registers(int packs) {
+    return packs == 2 ? (kResidual ? 80 : 64) : (kResidual ? 128 : 96);
+  }
+
   DITFUSE_SHARED int pick(uint32_t row) const { return sum.index.pick(row); }
+
+  DITFUSE_ANY_CALLER
+  template <class F>
+  DITFUSE_SHARED void each_input(F&& f) const {
+    f(sum.update);
+    f(grad_y);
+    if constexpr (kResidual) f(residual);
+  }
 
   template <class Team, class Sink, class WithNext>
   DITFUSE_SHARED void differentiate(Team& team, const Sink& sink, uint32_t row, int pick,
@@ -39,14 +51,14 @@ struct NormBackwardProgram : NormBackward, AnyTeam {
     decltype(std::declval<Tile>().fetch(Span{})) g;
     const auto load = [&](const Tile& tile) {
       if constexpr (kResidual) {
-        const auto xs = tile.fetch(sum.update.row(row));  // for the gate's gradient
-        const auto residuals = tile.fetch_once(residual.row(row));
-        g = tile.fetch_once(grad_y.row(row));
+        const auto xs = tile.fetch(sum.update.row(row));
+        const auto residuals = tile.fetch(residual.row(row));
+        g = tile.fetch(grad_y.row(row));
         tile.each([&](int i) { h[i] = residuals[i]; });
         sum.add_gated(tile, row, pick, xs, h);
       } else {
-        const auto xs = tile.fetch_once(sum.update.row(row));
-        g = tile.fetch_once(grad_y.row(row));
+        const auto xs = tile.fetch(sum.update.row(row));
+        g = tile.fetch(grad_y.row(row));
         tile.each([&](int i) { h[i] = xs[i]; });
       }
       undo_scale(tile, row, pick, g, u);
@@ -72,13 +84,13 @@ struct NormBackwardProgram : NormBackward, AnyTeam {
       });
       if constexpr (kResidual) {
         if (sum.grad_sum.present()) {
-          const auto other = tile.fetch_once(sum.grad_sum.row(row));
+          const auto other = tile.fetch(sum.grad_sum.row(row));
           tile.each([&](int i) { u[i] += other[i]; });
         }
         emit_terms(tile, sink, row, pick, g, h);
         sum.distribute(tile, sink, row, pick, u);
       } else {
-        if (sink.pass.last && sum.grad_update.present()) tile.store(sum.grad_update.row(row), u);
+        if (sink.is_last() && sum.grad_update.present()) tile.store(sum.grad_update.row(row), u);
         emit_terms(tile, sink, row, pick, g, h);
       }
     });

@@ -11,10 +11,11 @@
 namespace ditfuse {
 
 // A thread would wait for one parameter after the other once its statistic is known. Past the first
-// rows, a parameter that all rows share is in L1 already.
+// rows, a parameter that all rows share is in L1 already. One for each token would be pushed out
+// before its use.
 DITFUSE_SHARED bool is_cold(const Operand& parameter, uint32_t row) {
   constexpr uint32_t kFirstRows = 256;
-  return row < kFirstRows || parameter.varies();
+  return parameter.row_step == 0 && (row < kFirstRows || parameter.jump_count != 0);
 }
 
 // out = x / rms(x) * weight
@@ -35,6 +36,7 @@ struct RmsNorm {
   DITFUSE_SHARED bool centered() const { return false; }
   DITFUSE_SHARED Row locate(uint32_t r) const { return {r, x.row(r), out.row(r)}; }
 
+  DITFUSE_ANY_CALLER
   template <class F>
   DITFUSE_SHARED void each_input(F&& f) const {
     f(x);
@@ -100,13 +102,14 @@ struct FusedNormProgram : FusedNorm {
 
   DITFUSE_SHARED bool centered() const { return layer_norm; }
 
-  // With a residual enough bytes are in flight, and requests for modulation too cost 5%.
+  // Requests for modulation pay only where so few rows are in flight as with a table.
+  DITFUSE_ANY_CALLER
   template <class F>
   DITFUSE_SHARED void each_input(F&& f) const {
     f(x);
     if constexpr (kResidual) {
       f(residual);
-    } else {
+    } else if constexpr (kTables) {
       f(scale.rows);
       f(shift.rows);
     }

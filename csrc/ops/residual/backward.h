@@ -41,9 +41,9 @@ struct GatedSumBackward {
   DITFUSE_SHARED void distribute(const Tile& tile, const Sink& sink, uint32_t row, int pick,
                                  const typename Tile::Values& gradient) const {
     if (sink.wants(kGateTerm)) {
-      sink.template emit<kGateTerm>(tile, row, gradient, tile.fetch_once(update.row(row)));
+      sink.template emit<kGateTerm>(tile, row, gradient, tile.fetch(update.row(row)));
     }
-    if (!sink.pass.last) return;
+    if (!sink.is_last()) return;
     if (grad_residual.present()) tile.store(grad_residual.row(row), gradient);
     if (!grad_update.present()) return;
     typename Tile::Values gated;
@@ -56,16 +56,29 @@ struct GatedSumBackward {
 struct GatedSumBackwardProgram : GatedSumBackward, AnyTeam {
   static std::string name() { return "gated_residual_backward"; }
 
+  static constexpr int frozen_registers(int) { return 80; }
+
   DITFUSE_SHARED int pick(uint32_t row) const { return index.pick(row); }
+
+  DITFUSE_ANY_CALLER
+  template <class F>
+  DITFUSE_SHARED void each_input(F&& f) const {
+    f(grad_sum);
+  }
 
   template <class Team, class Sink, class WithNext>
   DITFUSE_SHARED void differentiate(Team& team, const Sink& sink, uint32_t row, int pick,
                                     const WithNext& with_next) const {
     team.each_tile(width, [&](const auto& tile) {
-      const auto incoming = tile.fetch_once(grad_sum.row(row));
-      typename Team::Tile::Values gradient;
-      tile.each([&](int i) { gradient[i] = incoming[i]; });
-      distribute(tile, sink, row, pick, gradient);
+      const auto incoming = tile.fetch(grad_sum.row(row));
+      using Values = typename Team::Tile::Values;
+      if constexpr (std::is_same_v<decltype(incoming), const Values>) {
+        distribute(tile, sink, row, pick, incoming);
+      } else {
+        Values gradient;
+        tile.each([&](int i) { gradient[i] = incoming[i]; });
+        distribute(tile, sink, row, pick, gradient);
+      }
     });
     with_next([&](uint32_t next) { request_rows(team, width, next, grad_sum, update); });
   }

@@ -46,6 +46,18 @@ struct CheckedSum {
   }
 };
 
+// Copies an input whose rows are not dense, unless the kernel can read it as it is.
+void set_inputs(GatedResidual& op, Call& call, const CheckedSum& sum, Result& out) {
+  if (const auto residual = as_operand(sum.residual), update = as_operand(sum.update);
+      residual && update && call.device().is_cuda()) {
+    op.residual = *residual;
+    op.update = *update;
+    if (op.transposed_input()) return;
+  }
+  op.residual = call.operand(call.stream(sum.residual, out));
+  op.update = call.operand(call.stream(sum.update, out));
+}
+
 Tensor run(const Tensor& residual_tensor, const Tensor& update_tensor,
            const OptionalTensor& gate_tensor, const OptionalTensor& table_tensor,
            const OptionalTensor& index, const OptionalTensor& given) {
@@ -58,11 +70,10 @@ Tensor run(const Tensor& residual_tensor, const Tensor& update_tensor,
     op.rows = residual.rows();
     op.width = residual.width();
     choose_dtypes(op, call, update, sum.gate, sum.table);
-    op.residual = call.operand(call.stream(residual, out));
-    op.update = call.operand(call.stream(update, out));
     op.out = call.operand(out.layout);
     op.gate = sum.gates.operands(call);
     op.index = sum.rules.index(call);
+    set_inputs(op, call, sum, out);
     call.run(op);
   }
   return std::move(out.tensor);

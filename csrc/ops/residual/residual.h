@@ -29,6 +29,16 @@ struct GatedResidual {
   bool packable(int count) const {
     return ditfuse::packable(count, width, {&residual, &update, &out}, {&gate.rows, &gate.table});
   }
+
+  // The one input that map/transposed.cuh can read where it lies, if there is such.
+  const Operand* transposed_input() const {
+    const bool first = residual.is_transposed();
+    const Operand &input = first ? residual : update, &other = first ? update : residual;
+    const bool fits = input.is_transposed() && input.dtype == out.dtype &&
+                      ditfuse::packable(16 / float_size(out.dtype), width, {&other, &out},
+                                        {&gate.rows, &gate.table});
+    return fits ? &input : nullptr;
+  }
 };
 
 template <bool kTables>
@@ -40,7 +50,8 @@ struct GatedResidualProgram : GatedResidual {
     Span residual, update, gates, out;
   };
 
-  DITFUSE_SHARED Row locate(uint32_t r) const {
+  template <class Tile>
+  DITFUSE_SHARED Row prepare(const Tile&, uint32_t r) const {
     return {r, residual.row(r), update.row(r), gate.rows.row(r), out.row(r)};
   }
 

@@ -25,6 +25,12 @@ bool launch_packed(const Backward<RopeBackward>& job, const Stream& stream) {
   Pass pass = job.pass;
   if (!kAcrossHeads) pass.walk.length = rope.side.tokens * groups;
   using Team = RopeTeam<typename Program::Tile>;
+  if constexpr (!kAcrossHeads) {
+    if (pass.is_frozen()) {
+      launch_frozen<Team, Program::kFrozenRegisters>(program, pass, lanes, stream);
+      return true;
+    }
+  }
   return launch_held_walk<Team>(program, pass, job.totals, lanes, stream);
 }
 

@@ -44,7 +44,7 @@ struct RopeTile {
 };
 
 template <class TileType>
-struct RopeTeam : PairReducer {
+struct RopeTeam : PairReducer<true> {
   using Tile = TileType;
   Tile tile;
 
@@ -64,6 +64,7 @@ struct PackedRopeBackward : RopeBackward {
   using Thread = RopeThread<T, kInterleaved>;
   using Channels = typename Thread::Channels;
   static constexpr int kHeads = Tile::kHeads;
+  static constexpr int kFrozenRegisters = kInterleaved ? 96 : 128;
 
   RopeTables tables;
   uint32_t groups;
@@ -72,13 +73,17 @@ struct PackedRopeBackward : RopeBackward {
   Divisor by_lanes;  // of one head
 
   template <class Team>
-  DITFUSE_DEVICE Team team() const {
+  DITFUSE_DEVICE Team team(int64_t) const {
     const int group = kAcrossHeads ? by_lanes.divide(threadIdx.x) : 0;
     const int lane = threadIdx.x - group * (head_size / kChannelsPerThread);
     const int first_head = group * group_heads;
     const int heads = lane * kChannelsPerThread < head_size ? side.heads - first_head : 0;
     return {{}, {Thread(*this, lane), first_head, min(heads, group_heads), head_size}};
   }
+
+  // A group of heads is too short for a request.
+  template <class F>
+  DITFUSE_SHARED void each_input(F&&) const {}
 
   template <class Team>
   DITFUSE_DEVICE void request_token(const Team& team, uint32_t row) const {

@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kSharedBlock)
   const RopeSide& side = rope.sides[blocks.side()];
   const uint32_t row = blocks.block() * blockDim.y + threadIdx.y;
   const bool live = row < side.rows();
-  GeneralTeam team;
+  GeneralTeam team(rope.head_size);
   wait_for_previous_kernel();
   rope.run_row(team, side, live ? row : 0, live);
 }

@@ -18,9 +18,9 @@ DType result_dtype(const Call& call, std::optional<ScalarType> asked) {
 
 // Timesteps a thread: as many as still leave enough threads to fill the device.
 int64_t group_size(const Call& call, int64_t timesteps, int64_t frequencies) {
-  const int64_t to_fill = call.device().is_cuda() ? 1 << 19 : 1 << 11;
-  return std::clamp<int64_t>(timesteps * frequencies / to_fill, 1,
-                             call.device().is_cuda() ? 4 : 64);
+  const int64_t angles = timesteps * frequencies;
+  if (!call.device().is_cuda()) return std::clamp<int64_t>(angles >> 11, 1, 64);
+  return angles < 1 << 19 ? 1 : angles < 1 << 23 ? 2 : 4;
 }
 
 Tensor embed(Tensor t_tensor, int64_t dim, bool flip_sin_to_cos, double shift, double scale,
@@ -47,8 +47,8 @@ Tensor embed(Tensor t_tensor, int64_t dim, bool flip_sin_to_cos, double shift, d
   if (out.layout.empty()) return std::move(out.tensor);
 
   const auto columns_from = [&](int64_t first) {
-    char* const data = out.layout.data + first * info(out.layout.dtype).size;
-    return call.operand(Layout::of(data, out.layout.dtype, out.layout.axes));
+    const int size = info(out.layout.dtype).size;
+    return EvenRows{out.layout.data + first * size, dim * size, out.layout.dtype};
   };
   const int64_t group = group_size(call, column.rows(), half);
   TimestepEmbedding op{};
@@ -56,7 +56,6 @@ Tensor embed(Tensor t_tensor, int64_t dim, bool flip_sin_to_cos, double shift, d
   op.width = half;
   op.group = static_cast<uint32_t>(group);
   op.timesteps = static_cast<uint32_t>(column.rows());
-  op.first_frequency = scale / (2 * M_PI);
   op.octaves_per_column = -std::log2(max_period) / (static_cast<double>(half) - shift);
   op.t = call.operand(column);
   op.sines = columns_from(flip_sin_to_cos ? half : 0);
@@ -67,6 +66,9 @@ Tensor embed(Tensor t_tensor, int64_t dim, bool flip_sin_to_cos, double shift, d
     // wrote.
     op.width = 1;
     op.octaves_per_column = 0;
+  }
+  for (int i = 0; i < TimestepEmbedding::kRun; ++i) {
+    op.first_frequencies[i] = scale / (2 * M_PI) * std::exp2(i * op.octaves_per_column);
   }
   call.run(op);
   return std::move(out.tensor);

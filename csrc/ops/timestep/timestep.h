@@ -16,14 +16,35 @@ struct TimestepEmbedding {
   int64_t width;  // frequencies
   uint32_t group;
   uint32_t timesteps;
-  double first_frequency;  // in turns for each unit of t
+  // Each later run of frequencies is a multiple of the first, which saves most of the powers.
+  static constexpr int kRun = 4;
+  double first_frequencies[kRun];  // in turns for each unit of t
   double octaves_per_column;
-  Operand t, sines, cosines;
-  Operand padding;  // the zero column of an odd dim
+  Operand t;
+  EvenRows sines, cosines;
+  EvenRows padding;  // the zero column of an odd dim
 
   static std::string name() { return "timestep_embedding"; }
-  bool packable(int count) const { return ditfuse::packable(count, width, {&sines, &cosines}); }
-  DITFUSE_SHARED uint32_t locate(uint32_t row_group) const { return row_group; }
+  bool packable(int count) const { return width % count == 0 && !padding.present(); }
+
+  template <int kSize>
+  struct Group {
+    uint32_t begin, end;
+    double frequencies[kSize];
+  };
+
+  template <class Tile>
+  DITFUSE_SHARED Group<Tile::kSize> prepare(const Tile& tile, uint32_t number) const {
+    Group<Tile::kSize> result;
+    result.begin = number * group;
+    result.end = result.begin + group < timesteps ? result.begin + group : timesteps;
+    tile.each([&](int i) {
+      const auto column = static_cast<uint32_t>(tile.column(i));
+      const double factor = exp2((column - column % kRun) * octaves_per_column);
+      result.frequencies[i] = first_frequencies[column % kRun] * factor;
+    });
+    return result;
+  }
 
   DITFUSE_SHARED double timestep(uint32_t row) const {
     const char* const address = t.row(row).data;
@@ -33,19 +54,12 @@ struct TimestepEmbedding {
   }
 
   template <class Tile>
-  DITFUSE_SHARED void operator()(const Tile& tile, uint32_t row_group) const {
-    double frequencies[Tile::kSize];
-    tile.each([&](int i) {
-      const auto column = static_cast<double>(tile.column(i));
-      frequencies[i] = first_frequency * exp2(column * octaves_per_column);
-    });
-    const uint32_t begin = row_group * group;
-    const uint32_t end = begin + group < timesteps ? begin + group : timesteps;
-    for (uint32_t row = begin; row < end; ++row) {
+  DITFUSE_SHARED void operator()(const Tile& tile, const Group<Tile::kSize>& own) const {
+    for (uint32_t row = own.begin; row < own.end; ++row) {
       const double time = timestep(row);
       typename Tile::Values sine, cosine;
       tile.each([&](int i) {
-        const SineCosine both = sine_cosine(time * frequencies[i]);
+        const SineCosine both = sine_cosine(time * own.frequencies[i]);
         sine[i] = both.sine;
         cosine[i] = both.cosine;
       });
