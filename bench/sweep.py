@@ -24,10 +24,18 @@ WIDTHS = (
     *(3072, 3584, 3840, 4096, 4097, 5120, 6144, 7168, 8192, 8704, 12288, 16384),
 )
 ROWS = (1, 32, 512, 4096, 32768, 200_000)
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+# Of the activations, and of the parameters.
+DTYPES = {
+    "bf16": (torch.bfloat16, torch.bfloat16),
+    "fp16": (torch.float16, torch.float16),
+    "fp32": (torch.float32, torch.float32),
+    "mixed": (torch.bfloat16, torch.float32),
+}
 FORMS = ("shared", "sample", "frame", "token")
 SAMPLES, FRAMES = 2, 8
 MOST_BYTES = 4 << 30  # a cell that moves more is left out
+
+Operand = tuple[tuple[int, ...], torch.dtype]
 
 
 class Op(NamedTuple):
@@ -70,7 +78,7 @@ def panels() -> Iterator[str]:
             yield f"{op} {dtype} {form}"
 
 
-def shapes(op: Op, form: str, rows: int, width: int) -> list[tuple[int, ...]]:
+def operands(op: Op, dtypes: str, form: str, rows: int, width: int) -> list[Operand]:
     samples = math.gcd(rows, SAMPLES)
     tokens = rows // samples
     activation = (samples, tokens, width)
@@ -80,7 +88,8 @@ def shapes(op: Op, form: str, rows: int, width: int) -> list[tuple[int, ...]]:
         "frame": (samples, math.gcd(tokens, FRAMES), 1, width),
         "token": activation,
     }[form]
-    return [activation] * op.activations + [parameter] * op.parameters + [activation] * op.results
+    streamed, other = zip((activation, parameter), DTYPES[dtypes], strict=True)
+    return [streamed] * op.activations + [other] * op.parameters + [streamed] * op.results
 
 
 def random_sets(count: int, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Tensor, ...]:
@@ -94,14 +103,14 @@ def floor_microseconds(moved_bytes: int, device: torch.device) -> float:
 
 
 def measure(panel: str, rows: int, width: int, device: torch.device) -> dict[str, Any] | None:
-    name, dtype_name, form = panel.split()
-    op, dtype = OPS[name], DTYPES[dtype_name]
-    operands = shapes(op, form, rows, width)
-    moved = sum(map(math.prod, operands)) * dtype.itemsize
+    name, dtypes, form = panel.split()
+    op = OPS[name]
+    each = operands(op, dtypes, form, rows, width)
+    moved = sum(math.prod(shape) * dtype.itemsize for shape, dtype in each)
     if moved > MOST_BYTES:
         return None
     with device:
-        sets = [random_sets(timing.set_count(moved), shape, dtype) for shape in operands]
+        sets = [random_sets(timing.set_count(moved), *operand) for operand in each]
     calls = [functools.partial(op.run, *tensors) for tensors in zip(*sets, strict=True)]
     return {
         "panel": panel,
