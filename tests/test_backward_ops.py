@@ -105,6 +105,20 @@ def test_bad_gradients_are_refused(device, name, meta, fault):
     assert not ran
 
 
+@pytest.mark.parametrize("meta", [False, True])
+def test_a_gradient_for_an_absent_k_is_refused(device, meta):
+    q = Maker("meta" if meta else device)(3, 2, 8)
+    with pytest.raises(RuntimeError, match="qk_norm_rope_backward: grad_k needs k, got None"):
+        torch.ops.ditfuse.qk_norm_rope_backward(q, q, 1, q, *[None] * 5)
+
+
+def test_the_stand_in_for_an_absent_k_may_be_differentiated(make):
+    q = make.fp32(3, 2, 8).requires_grad_()
+    result, empty = torch.ops.ditfuse.qk_norm_rope(q, *[None] * 5)
+    (expected,) = torch.autograd.grad(result.sum(), q, retain_graph=True)
+    assert_same_bits(torch.autograd.grad(result.sum() + empty.sum(), q), expected)
+
+
 def test_too_many_alternating_axes_are_refused_by_name(make):
     call = plain_norm(make(*[2] * 9, 4), make(*[2, 1] * 4, 2, 4))
     with pytest.raises(RuntimeError, match="scale is limited to 8 runs of axes"):

@@ -3,6 +3,7 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
@@ -216,3 +217,38 @@ def test_a_gpu_that_is_not_the_current_one(cuda, name):
 @pytest.mark.parametrize("op", sorted(set(public_ops()) - {"patch_embed"}))
 def test_the_private_twin_has_the_same_schema(op):
     assert str(overload(f"_{op}")._schema) == str(overload(op)._schema).replace("::", "::_")
+
+
+@with_out
+@each_door
+def test_lazily_negated_operands(device, name, door):
+    call = build(name, device)
+    expected = call.function()
+    out = [torch._neg_view(torch.zeros_like(result)) for result in expected]
+    negated = call.map_floats(lambda t: torch._neg_view(-t))
+    torch.testing.assert_close(getattr(negated, door)(), expected)
+    getattr(call, door)(out)
+    assert_same_bits([t.resolve_neg() for t in out], expected)
+    assert all(t._version > 0 for t in out)
+
+
+@with_out
+@each_door
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=["kernel", "fallback"])
+def test_an_inference_tensor_is_no_out_outside_inference_mode(device, name, door, dtype):
+    call = build(name, device).map_floats(lambda t: t.to(dtype))
+    out = [torch.zeros_like(result) for result in call.function()]
+    with torch.inference_mode():
+        out[-1] = torch.zeros_like(out[-1])
+    with pytest.raises(RuntimeError, match=f"{call.op}: .*out must not be an inference tensor"):
+        getattr(call, door)(out)
+    assert not any(t.any() for t in out)
+
+
+@each_case
+def test_numpy_scalars_stand_for_numbers(device, name):
+    scalars = {bool: np.bool_, int: np.int64, float: np.float32}
+    call = build(name, device)
+    numbers = {k: scalars[type(v)](v) for k, v in call.arguments.items() if type(v) in scalars}
+    rounded = call.replace(**{name: number.item() for name, number in numbers.items()})
+    assert_same_bits(call.replace(**numbers).function(), verify(rounded))

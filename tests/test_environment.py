@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -46,7 +47,7 @@ def uncovered_card(monkeypatch):
 
 def test_an_uncovered_card_warns_once_with_the_cure(uncovered_card):
     with pytest.warns(RuntimeWarning, match="no kernels.*TORCH_CUDA_ARCH_LIST=7.5") as caught:
-        assert not any(_extension.serves(torch.device("cuda", 0)) for _ in range(3))
+        assert all(_extension.device_problem(torch.device("cuda", 0)) for _ in range(3))
     assert len(caught) == 1
 
 
@@ -64,8 +65,18 @@ def test_an_uncovered_card_gets_the_reference(cuda, uncovered_card, name):
 def test_other_kinds_of_device_are_not_served():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert not _extension.serves(torch.device("mps"))
-        assert not _extension.serves(torch.device("xpu"))
+        for kind in ("mps", "xpu"):
+            assert f"no kernels for {kind}" in _extension.device_problem(torch.device(kind))
+
+
+def test_a_probe_that_runs_out_of_memory_is_tried_again(uncovered_card, monkeypatch):
+    card = torch.device("cuda", 0)
+    answers = [RuntimeError("ditfuse: out of memory for loading the kernels"), ""]
+    monkeypatch.setattr(_extension.native, "cuda_problem", mock.Mock(side_effect=answers))
+    monkeypatch.setattr(_extension, "kernel_devices", set())
+    with pytest.raises(torch.OutOfMemoryError):
+        _extension.device_problem(card)
+    assert _extension.device_problem(card) is None
 
 
 def test_a_machine_with_no_gpu_gets_a_reason():

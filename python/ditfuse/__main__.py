@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import ditfuse
-from ditfuse._extension import native, serves
+from ditfuse._extension import device_problem, native
 
 WIDTH, HEADS, HIDDEN = 1536, 12, 8960  # Wan 2.1 1.3B
 TOKENS = {"cuda": 32760, "cpu": 1560}  # 480p: 81 frames, and one
@@ -127,8 +127,8 @@ def main() -> int:
         parser.error(f"--tokens must be 1 or more, got {tokens}")
 
     describe(device)
-    if not serves(device):
-        print("The kernels do not run on this device.")
+    if problem := device_problem(device):
+        print(f"The kernels do not run on this device: {problem}")
         return 1
     print(f"\nOne Wan 1.3B block, {tokens} x {WIDTH}, bfloat16; microseconds\n")
     print(f"{'':30}{'ditfuse':>9}{'copy':>9}{'eager':>9}{'speed-up':>10}  check")

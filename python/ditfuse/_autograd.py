@@ -5,18 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 
 def needs_gradient(arguments: Sequence[Any]) -> bool:
     return torch.is_grad_enabled() and any(
         isinstance(argument, Tensor) and argument.requires_grad for argument in arguments
     )
-
-
-def is_transformed() -> bool:
-    """Whether forward-mode AD or a torch.func transform is on, which only plain ops can serve."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def refuse_gradient(op: str) -> RuntimeError:

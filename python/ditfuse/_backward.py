@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ditfuse._autograd import ReferenceGradient, as_tuple, below_autograd, is_transformed
+from ditfuse._autograd import ReferenceGradient, as_tuple, below_autograd
 from ditfuse._checks import Checks, result_like
+from ditfuse._extension import raise_if_out_of_memory
 from ditfuse._operator import Operator
+from ditfuse._recording import is_recording, is_transformed
 
 Arguments = Mapping[str, Any]
 
@@ -72,6 +74,9 @@ class BackwardOperator(Operator[Any]):
         results = as_tuple(self.forward.fake(*named.values()))
         checks = Checks(self.name, *next(iter(named.items())))
         for name, gradient, result in zip(self.names, gradients, results, strict=False):
+            operand = name.removeprefix("grad_")
+            if gradient is not None and operand in named and named[operand] is None:
+                checks.fail(f"{name} needs {operand}, got None")
             checks.floats(**{name: gradient})
             checks.shape(name, gradient, result.shape)
         most = 2 ** len(self.operands) - 1
@@ -106,6 +111,11 @@ class BackwardOperator(Operator[Any]):
     ) -> list[Tensor | None]:
         """For each of the forward op's arguments; None where no incoming gradient reaches it."""
         named, needs = self._named(arguments), self._named(needed)
+        # The empty tensor that stands for an absent operand's result passes no gradient on.
+        incoming = [
+            None if named.get(name.removeprefix("grad_"), name) is None else gradient
+            for name, gradient in zip(self.names, incoming, strict=False)
+        ]
         mask = sum(
             1 << bit
             for bit, (name, results) in enumerate(self.operands.items())
@@ -114,10 +124,11 @@ class BackwardOperator(Operator[Any]):
         found: dict[str | None, Tensor | None] = {self._identity: incoming[0]}
         selected = self.selected(mask, named)
         if selected:
+            op = self.public if is_recording() else self._private
             try:
-                results = as_tuple(self._private(*incoming, mask, *arguments))
+                results = as_tuple(op(*incoming, mask, *arguments))
             except RuntimeError as error:
-                self._raise_if_out_of_memory(error, arguments)
+                raise_if_out_of_memory(error, arguments[0].device)
                 raise
             found |= {n: r for n, r in zip(self.operands, results, strict=True) if n in selected}
         return [found.get(name) if needs[name] else None for name in named]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ditfuse._extension import native
+from ditfuse._recording import is_transformed
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -30,12 +31,21 @@ def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
 
 
 def _has_memory(tensor: Tensor) -> bool:
-    traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    traced = torch.compiler.is_dynamo_compiling() or is_transformed()
     return not traced and type(tensor) is Tensor and not tensor.is_meta
 
 
 def _layout(tensor: Tensor) -> native.Layout:
     return native.Layout(tensor.data_ptr(), tensor.element_size(), tensor.shape, tensor.stride())
+
+
+def refuse_inference_out(op: str, name: str, out: Tensor) -> None:
+    """As PyTorch does: such a tensor has no version counter that could tell autograd of a write."""
+    if out.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError(
+            f"ditfuse.{op}: {name} must not be an inference tensor outside inference mode, "
+            "got one; pass a clone"
+        )
 
 
 class Checks:
@@ -82,6 +92,7 @@ class Checks:
         self.shape(name, out, like.shape)
         if not _has_memory(out):
             return
+        refuse_inference_out(self.op, name, out)
         if native.may_overlap_itself(_layout(out)):
             self.fail(
                 f"{name} must have one place in memory for each element, got strides that overlap"

@@ -1,5 +1,6 @@
 """Gives a native op what every op has: a fake, gradients, a fallback, and a short eager path."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
@@ -9,18 +10,18 @@ from torch import Tensor, is_grad_enabled
 from torch._C import _any_requires_grad
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd.graph import increment_version
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from ditfuse._autograd import (
     ReferenceGradient,
     as_tuple,
     below_autograd,
-    is_transformed,
     needs_gradient,
     refuse_gradient,
 )
-from ditfuse._checks import Checks
-from ditfuse._extension import kernel_devices, serves
+from ditfuse._checks import Checks, refuse_inference_out
+from ditfuse._extension import device_problem, kernel_devices, raise_if_out_of_memory
+from ditfuse._recording import is_recording, is_transformed
 
 LIBRARY = torch.library.Library("ditfuse", "FRAGMENT")
 
@@ -48,6 +49,7 @@ class _Entry(ABC, Generic[Results]):
         self._defaults = tuple(a.default_value for a in schema)
         self._written = tuple(i for i, a in enumerate(schema) if a.alias_info is not None)
         self._float64_is_native = float64_is_native
+        self._function_name = name.removesuffix("_out")
         for registered in (name, f"_{name}"):
             torch.library.register_fake(
                 f"ditfuse::{registered}", self._with_defaults(self.fake), lib=LIBRARY
@@ -75,30 +77,36 @@ class _Entry(ABC, Generic[Results]):
         try:
             # The common case skips the Python autograd layer, which costs more than the launch.
             if (
-                not is_compiling()
+                not is_recording()
                 and getattr(arguments[0], "device", None) in kernel_devices
                 and not (is_grad_enabled() and _any_requires_grad(*arguments))
-                and not is_transformed()
             ):
-                results: Results = self._private(*arguments)
                 if self._written:
-                    increment_version(self._outs(arguments))
-                return results
+                    return self._write(self._private, arguments)  # type: ignore[no-any-return]
+                return self._private(*arguments)  # type: ignore[no-any-return]
             if self._has_kernel(arguments):
                 return self.public(*arguments)
         except RuntimeError as error:
             if self._has_kernel(arguments):
-                self._raise_if_out_of_memory(error, arguments)
+                if not is_dynamo_compiling():
+                    raise_if_out_of_memory(error, arguments[0].device)
                 raise
         return self.reference(*self.with_defaults(arguments))
 
-    def _outs(self, arguments: Sequence[Any]) -> list[Tensor]:
-        return [arguments[i] for i in self._written if arguments[i] is not None]
+    def _write(self, op: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+        """Calls an `_out` op, and does the bookkeeping that PyTorch does for its own."""
+        outs = []
+        for i in self._written:
+            if isinstance(arguments[i], Tensor):
+                refuse_inference_out(self._function_name, self.names[i], arguments[i])
+                outs.append(arguments[i])
+        op(*arguments)
+        increment_version(outs)
 
     def _has_kernel(self, arguments: Sequence[Any]) -> bool:
-        if not isinstance(arguments[0], Tensor) or not serves(arguments[0].device):
+        if not isinstance(arguments[0], Tensor) or device_problem(arguments[0].device):
             return False
-        if not is_compiling() and is_transformed():
+        if not is_dynamo_compiling() and is_transformed():
             return False
         for argument in arguments:
             if argument is torch.float64:
@@ -107,11 +115,6 @@ class _Entry(ABC, Generic[Results]):
             if is_float64 and not self._float64_is_native:
                 return False
         return True
-
-    def _raise_if_out_of_memory(self, error: RuntimeError, arguments: Sequence[Any]) -> None:
-        # The stable ABI loses the type and the text of PyTorch's own error.
-        if not is_compiling() and ": out of memory for " in str(error):
-            raise torch.OutOfMemoryError(f"{error} on {arguments[0].device}") from None
 
 
 class Operator(_Entry[Results]):
@@ -164,6 +167,9 @@ class OutOperator(_Entry[None]):
         self._functional = functional
         super().__init__(name, float64_is_native=False)
         LIBRARY.impl(name, self._with_defaults(self._count_version), "ADInplaceOrView")
+        # PyTorch's own handling of lazily negated or conjugated views needs the op to return `out`.
+        for registered, key in itertools.product((name, f"_{name}"), ("Negative", "Conjugate")):
+            LIBRARY.impl(registered, self._with_defaults(self._write_through_copies), key)
         torch.library.register_torch_dispatch(
             f"ditfuse::{name}", FunctionalTensorMode, self._functionalize, lib=LIBRARY
         )
@@ -193,9 +199,7 @@ class OutOperator(_Entry[None]):
         # PyTorch's own rewriting of a mutating custom op silently writes to the wrong place when
         # `out` is a view at a symbolic offset, or a slice of an input that has an offset.
         with mode:
-            self._with_defaults(lambda *full: self._copy_into_outs(self._functional.public, full))(
-                *arguments
-            )
+            self._write_through_copies(*self.with_defaults(arguments))
 
     def fake(self, *arguments: Any) -> None:
         self._pair_with_outs(self._functional.fake, arguments)
@@ -214,5 +218,7 @@ class OutOperator(_Entry[None]):
 
     def _count_version(self, *arguments: Any) -> None:
         with torch._C._AutoDispatchBelowADInplaceOrView():
-            self.public(*arguments)
-        increment_version(self._outs(arguments))
+            self._write(self.public, arguments)
+
+    def _write_through_copies(self, *arguments: Any) -> None:
+        self._copy_into_outs(self._functional.public, arguments)

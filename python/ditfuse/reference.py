@@ -1,7 +1,7 @@
 """The ops in plain PyTorch: what the kernels compute, and what runs where there is no kernel.
 
-Arithmetic is float32, or float64 if an operand is. The arguments are those of the top-level
-functions, without `out`, and are not checked here.
+Arithmetic is float32, or float64 if an operand is, and for the timestep embedding. The arguments
+are those of the top-level functions, without `out`, and are not checked here.
 """
 
 import math
@@ -29,6 +29,12 @@ __all__ = [
 def _arithmetic_dtype(*operands: Tensor | float | None) -> torch.dtype:
     wide = any(isinstance(t, Tensor) and t.dtype == torch.float64 for t in operands)
     return torch.float64 if wide else torch.float32
+
+
+def _has_float64(device: torch.device) -> bool:
+    if device.type == "xpu":
+        return bool(torch.xpu.get_device_properties(device).has_fp64)
+    return device.type != "mps"
 
 
 def _result(value: Tensor, like: Tensor) -> Tensor:
@@ -146,7 +152,7 @@ def fused_scale_residual_norm_scale_shift(
     if factor is not None:
         update = factor * update
     elif gate is not None:
-        update = gate * update
+        update = update * gate
     h = residual.to(dtype) + update
     if index is not None and rows is None:
         # An index out of range spoils both results, whichever operand it was meant for.
@@ -190,7 +196,8 @@ def timestep_embedding(
     *,
     out_dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    dtype = torch.float64 if out_dtype == torch.float64 else _arithmetic_dtype(t)
+    # An angle of 1000 in float32 is already off by 3e-5, so the kernels form it in float64 too.
+    dtype = torch.float64 if _has_float64(t.device) else torch.float32
     half = dim // 2
     columns = torch.arange(half, dtype=dtype, device=t.device)
     frequencies = torch.exp(columns * -math.log(max_period) / (half - downscale_freq_shift))

@@ -285,9 +285,8 @@ def test_sequential_offload(device, name, order):
             accelerate.cpu_offload(block, torch.device(device))
 
     # The weighted norms have hooks, so they are called, and fused as layers of their own.
-    fused, _ = check(
-        name, device, order, enable, programs=["qk_norm_rope" if name in TOWERS else "rmsnorm"]
-    )
+    programs = ["qk_norm_rope"] if name in TOWERS else ["rmsnorm", "residual_norm"]
+    fused, _ = check(name, device, order, enable, programs=programs)
     assert all(p.is_meta for p in blocks_of(fused)[0].parameters())
 
 

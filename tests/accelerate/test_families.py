@@ -1,15 +1,19 @@
 """Every family gives the stock model's answers, on our kernels."""
 
+from unittest import mock
+
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import ditfuse
+from ditfuse.integrations.families import vision_towers
 from ditfuse.integrations.fusion import FUSIONS
 from ditfuse.integrations.joins import join_tokens
 from ditfuse.integrations.slots import MARK
-from support.call import as_tuple, launches
+from support.call import Allocations, as_tuple, launches
 from support.small_models import (
     SMALL,
     TOWERS,
@@ -155,7 +159,7 @@ def test_every_family_fusion_is_tested():
     used = set()
     for name in SMALL:
         modules = ditfuse.accelerate(build(name)[0]).modules()
-        used |= {getattr(module, MARK).name for module in modules if hasattr(module, MARK)}
+        used |= {getattr(module, MARK).fusion.name for module in modules if hasattr(module, MARK)}
     # test_layers.py has these two.
     assert set(FUSIONS) - used == {"layers.t5_rms_norm", "layers.gemma_rms_norm"}
 
@@ -284,3 +288,24 @@ def test_towers_notice_boundaries_changed_in_place(device, mode):
         for middle in (4, 2):
             boundaries[1] = middle
             assert_matches(fused(x, boundaries, tables), stock(x, boundaries, tables))
+
+
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+def test_towers_batch_images_only_where_no_scores_are_stored(device, implementation):
+    model, _ = build("qwen3_vl", device)
+    model.config._attn_implementation = implementation
+    grid = torch.tensor([[8, 12, 12]], device=device)
+    inputs = {"hidden_states": torch.randn(8 * 144, 96, device=device), "grid_thw": grid}
+    with sdpa_kernel(SDPBackend.MATH):
+        with Allocations() as stock:
+            expected = infer(model, inputs)
+        ditfuse.accelerate(model)
+        # A dispatch mode would itself turn the batching off.
+        with mock.patch.object(vision_towers, "is_recording", bool), Allocations() as fused:
+            assert_matches(infer_fused(model, inputs), expected)
+    assert max(fused.sizes) <= max(stock.sizes)
+    if implementation == "sdpa":
+        attention = torch.nn.functional.scaled_dot_product_attention
+        with mock.patch("torch.nn.functional.scaled_dot_product_attention", wraps=attention) as spy:
+            assert_matches(infer_fused(model, inputs), expected)
+        assert spy.call_count == len(model.blocks)

@@ -51,7 +51,6 @@ def test_norms_keep_their_formula_and_dtype(device, name):
         lambda: RMSNorm(8, 1e-6, bias=True),
         lambda: RMSNorm((8, 8), 1e-6),
         lambda: nn.RMSNorm((8, 8), 1e-6),
-        lambda: nn.RMSNorm(8),
         lambda: nn.Conv2d(8, 4, 1),
         lambda: nn.Conv2d(8, 4, 2),
         lambda: nn.Conv2d(8, 4, 2, 2, padding=1),
@@ -69,7 +68,17 @@ def test_other_formulas_stay_stock(layer):
     with launches() as ran:
         assert torch.equal(ditfuse.accelerate(layer)(x), expected)
     assert not ran
-    assert bool(ditfuse.explain(layer).fused) == isinstance(layer, nn.Conv3d)
+    assert not ditfuse.explain(layer).fused
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_default_eps_is_pytorch_s(device, dtype):
+    norm = nn.RMSNorm(64, device=device, dtype=dtype)
+    x = (3e-4 * torch.randn(5, 64)).to(device, dtype)  # so small that eps decides the result
+    expected = norm(x)
+    with launches() as ran:
+        torch.testing.assert_close(ditfuse.accelerate(norm)(x), expected)
+    assert ran.total() == 1
 
 
 @pytest.mark.parametrize("kernel", [(2, 3), (1, 2, 2), (2, 7, 9)])
@@ -104,7 +113,8 @@ def test_the_gelu_epilogue_is_the_tanh_gelu(cuda, dtype, width):
         stock = layer.to(dtype)(x.to(dtype))
         with launches() as ran:
             fused = ditfuse.accelerate(layer)(x.to(dtype))
-    assert bool(ran) == (width != 64)
+    report = ditfuse.explain(layer)
+    assert bool(ran) == bool(report.fused) == (not report.in_product) == (width != 64)
     assert relative_error(fused, exact) <= 1.15 * relative_error(stock, exact)
 
 

@@ -3,7 +3,6 @@
 import copy
 import inspect
 import io
-import pickle
 import subprocess
 import sys
 import textwrap
@@ -11,6 +10,7 @@ from functools import wraps
 
 import pytest
 import torch
+from diffusers import modular_pipelines
 from diffusers.models.transformers import transformer_flux
 from torch import nn
 
@@ -70,7 +70,6 @@ def test_a_copy_is_accelerated_and_has_its_own_weights(device, name, duplicate):
 
 def test_a_pickle_opens_stock_where_its_fusion_is_gone(monkeypatch):
     norm, x = ditfuse.accelerate(nn.RMSNorm(8, 1e-6)), torch.randn(2, 8)
-    assert b"ditfuse.integrations.fusion\nreopen" in pickle.dumps(norm, protocol=2)
     monkeypatch.delitem(FUSIONS, "layers.torch_rms_norm")
     with launches() as ran:
         assert torch.equal(pickled(norm)(x), nn.functional.rms_norm(x, [8], eps=1e-6))
@@ -106,29 +105,18 @@ def test_nothing_to_fuse_warns_and_no_model_raises():
             function("a/model")
 
 
+def test_a_modular_pipeline_with_nothing_loaded_is_told_so():
+    pipe = modular_pipelines.FluxAutoBlocks().init_pipeline()
+    with pytest.raises(ValueError, match="has no model loaded; call its load_components"):
+        ditfuse.accelerate(pipe)
+
+
 def test_the_libraries_are_not_imported():
     program = (
         "import sys, torch, ditfuse; ditfuse.accelerate(torch.nn.RMSNorm(4, 1e-6))(torch.ones(4));"
         "assert not {'diffusers', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
-
-
-def test_explain_gives_counts_and_reasons():
-    model, _ = build("flux")
-    assert reasons(model, "FluxTransformerBlock") == {"accelerate has not been called on it"}
-    ditfuse.accelerate(model).transformer_blocks[1].norm2.register_forward_hook(print)
-    fused, stock = str(ditfuse.explain(model)).split("Stock:")
-    assert "2  FluxSingleTransformerBlock (single_transformer_blocks.0, ...)" in fused
-    assert stock.split() == [
-        "1",
-        "FluxTransformerBlock",
-        "(transformer_blocks.1)",
-        "its",
-        "norm2",
-        "has",
-        "hooks",
-    ]
 
 
 def edited(function, old, new, folder):
@@ -190,7 +178,8 @@ def test_code_that_is_reloaded_in_place_is_noticed(monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
         patch.setattr(function, "__code__", edited(function, old, new, tmp_path).__code__)
         assert not torch.allclose(infer(model, inputs), before, atol=1e-2)
-    assert reasons(model, kind) == {None}
+    assert None not in reasons(model, kind)
+    assert torch.equal(infer_fused(model, inputs), before) and reasons(model, kind) == {None}
 
 
 def test_comments_and_layout_are_no_change(monkeypatch, tmp_path):

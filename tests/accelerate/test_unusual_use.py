@@ -164,3 +164,20 @@ def test_weights_of_other_dtypes_stay_stock(layer, dtype):
     expected = layer(x)
     assert torch.equal(ditfuse.accelerate(layer)(x), expected)
     assert "dtype" in ditfuse.explain(layer).stock[0].reason
+
+
+def test_wan_without_a_norm_before_cross_attention(device):
+    model, inputs = build("wan", device)
+    for block in model.blocks:
+        block.norm2 = nn.Identity()
+    expected = infer(model, inputs)
+    assert_matches(infer_fused(ditfuse.accelerate(model), inputs), expected)
+
+
+@pytest.mark.parametrize("name", ["flux", "qwen_image"])
+def test_float64_rotary_tables_still_reach_the_kernel(device, name):
+    model, inputs = build(name, device)
+    wide = torch.float64 if name == "flux" else torch.complex128
+    model.pos_embed.register_forward_hook(lambda _, args, tables: tuple(t.to(wide) for t in tables))
+    expected = infer(model, inputs)
+    assert_matches(infer_fused(ditfuse.accelerate(model), inputs), expected)

@@ -4,6 +4,7 @@ import contextlib
 from collections import Counter
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import ditfuse
 from ditfuse import _C
@@ -106,6 +107,20 @@ def launches():
         yield ran
     finally:
         ran.update(Counter(_C.launch_counts()) - before)
+
+
+class Allocations(TorchDispatchMode):
+    """Collects in `sizes` the bytes of every result that is not a view."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        results = function(*args, **(kwargs or {}))
+        if not function.is_view:
+            self.sizes += [r.nbytes for r in as_tuple(results) if torch.is_tensor(r)]
+        return results
 
 
 class Maker:

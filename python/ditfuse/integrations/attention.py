@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ditfuse.integrations.formulas import RMS_NORM, eps_of
+from ditfuse.integrations.fusion import Declined
 from ditfuse.integrations.joins import is_plain_inference, project_into, room_for_projections
 from ditfuse.integrations.sources import Source
 from ditfuse.ops.rope import qk_norm_rope
@@ -17,6 +18,7 @@ Maybe = Tensor | None
 Tables = tuple[Maybe, Maybe]
 
 NO_ROTATION: Tables = (None, None)
+UNKNOWN_ARGUMENTS = Declined("it was given arguments that its fused forward does not take")
 DIFFUSERS_ATTENTION = Source("Attention")
 QK_NORMS = {"norm_q": RMS_NORM, "norm_k": RMS_NORM}
 JOINT_QK_NORMS = QK_NORMS | dict.fromkeys(
@@ -99,12 +101,14 @@ def tables_on(x: Tensor, tables: Sequence[Tensor] | None, tokens: slice | None =
     cos, sin = tables
     if tokens is not None:
         cos, sin = cos[tokens], sin[tokens]
+    if cos.dtype == torch.float64:  # The op would fall back to plain PyTorch.
+        cos, sin = cos.float(), sin.float()
     device = x.device
     return (cos, sin) if cos.device == sin.device == device else (cos.to(device), sin.to(device))
 
 
 def complex_tables(turns: Tensor) -> Tables:
-    cos, sin = torch.view_as_real(turns.resolve_conj()).unbind(-1)
+    cos, sin = torch.view_as_real(turns.resolve_conj()).float().unbind(-1)
     return cos, sin
 
 

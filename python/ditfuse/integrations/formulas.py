@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ditfuse._checks import FLOATS
 from ditfuse._hooks import has_hooks
+from ditfuse._recording import ORDINARY_TENSOR_TYPES
 from ditfuse.integrations.slots import is_wrapped
 from ditfuse.integrations.sources import Source, TorchSource, recognises
 
@@ -15,6 +16,9 @@ TORCH_RMS = TorchSource(nn.RMSNorm)
 DIFFUSERS_RMS = Source("RMSNorm")
 LLAMA_RMS = Source("LlamaRMSNorm", copies=["*RMSNorm"])
 FP32_LAYER_NORM = Source("FP32LayerNorm")
+
+_KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_FLOAT32_EPS = torch.finfo(torch.float32).eps
 
 UNUSUAL_WEIGHTS = "has weights of a tensor subclass, or of a dtype that ditfuse does not compute in"
 
@@ -32,15 +36,15 @@ class Formula:
                 return True
         return False
 
-    def obstacle(self, module: Any) -> str | None:
-        """Why the module has to be called, if it has."""
+    def obstacle(self, module: Any, weights: bool = True) -> str | None:
+        """Why the module has to be called, if it has. `weights=False` overlooks their type."""
         if module is None and self.optional:
             return None
         if not self.is_computed_by(module) or not self.settings_fit(module):
             return f"is not {self.description}"
         if has_hooks(module) or is_wrapped(module):
             return "has hooks"
-        return None if has_plain_weights(module) else UNUSUAL_WEIGHTS
+        return None if not weights or has_plain_weights(module) else UNUSUAL_WEIGHTS
 
     def fits(self, module: Any) -> bool:
         return self.obstacle(module) is None
@@ -48,11 +52,23 @@ class Formula:
 
 def is_plain(tensor: Tensor | None) -> bool:
     """False for quantised and distributed tensors, which give operations their own meaning."""
-    return tensor is None or (type(tensor) in (nn.Parameter, Tensor) and tensor.dtype in FLOATS)
+    if tensor is None:
+        return True
+    return type(tensor) in ORDINARY_TENSOR_TYPES and tensor.dtype in _KERNEL_DTYPES
+
+
+def attribute(module: nn.Module, name: str) -> Any:
+    """`getattr(module, name, None)`, which takes a microsecond to find a parameter or a child."""
+    if name not in module.__dict__:
+        if name in module._parameters:
+            return module._parameters[name]
+        if name in module._modules:
+            return module._modules[name]
+    return getattr(module, name, None)
 
 
 def has_plain_weights(module: nn.Module) -> bool:
-    return is_plain(getattr(module, "weight", None)) and is_plain(getattr(module, "bias", None))
+    return is_plain(attribute(module, "weight")) and is_plain(attribute(module, "bias"))
 
 
 def _reads(cls: Any, setting: str) -> bool:
@@ -64,21 +80,23 @@ _reads._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def eps_of(norm: Any) -> Any:
-    return norm.variance_epsilon if _reads(type(norm), "variance_epsilon") else norm.eps
+    eps = norm.variance_epsilon if _reads(type(norm), "variance_epsilon") else norm.eps
+    # PyTorch's default is the epsilon of the type that it computes in.
+    return _FLOAT32_EPS if eps is None and isinstance(norm, nn.RMSNorm) else eps
 
 
 def spans_one_axis(norm: Any) -> bool:
     one_axis = not _reads(type(norm), "normalized_shape") or len(norm.normalized_shape) == 1
-    weight = norm.weight
+    weight = attribute(norm, "weight")
     return one_axis and (weight is None or weight.dim() == 1) and eps_of(norm) is not None
 
 
 def has_bias(norm: Any) -> bool:
-    return getattr(norm, "bias", None) is not None
+    return attribute(norm, "bias") is not None
 
 
 def _is_weighted_rms(norm: Any) -> bool:
-    return spans_one_axis(norm) and norm.weight is not None and not has_bias(norm)
+    return spans_one_axis(norm) and attribute(norm, "weight") is not None and not has_bias(norm)
 
 
 LAYER_NORM = Formula(

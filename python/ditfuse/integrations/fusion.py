@@ -1,18 +1,34 @@
-"""A fusion is a forward that stands in for a library class's, while that is safe."""
+"""A fusion is a forward that stands in for a library class's, while that is safe and pays."""
 
-import functools
+import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from types import MethodType
+from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from ditfuse.integrations.formulas import UNUSUAL_WEIGHTS, Formula, has_plain_weights
-from ditfuse.integrations.slots import MARK
+from ditfuse._extension import device_problem
+from ditfuse._recording import is_transformed
+from ditfuse.integrations import slots
+from ditfuse.integrations.formulas import UNUSUAL_WEIGHTS, Formula, attribute, has_plain_weights
+from ditfuse.integrations.slots import MARK, Mark
 from ditfuse.integrations.sources import Source, recognises
 
 Forward = Callable[..., Any]
+
+FUSED = object()
+"""The outcome of a call that launched a kernel of ours."""
+IN_PRODUCT = object()
+"""The outcome of a call whose whole work went into one of PyTorch's matrix products."""
+
+
+class Declined:
+    """What a fused forward returns, before it has called any child, to leave one call to stock."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
 
 
 def unknown_processor(attention: Any) -> str:
@@ -20,18 +36,32 @@ def unknown_processor(attention: Any) -> str:
     return f"its processor, {name}, is not one whose code ditfuse was tested against"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Fusion:
     name: str
+    function: Forward
     source: Source
     processor: Source | None
     bypasses: Mapping[str, Formula]
     unless: Mapping[str, Callable[[Any], bool]]
     applies: Callable[[Any, nn.Module | None], bool]
-    forward: Forward
+    in_product: Callable[[Any], bool]
+    takes_float64: bool
+    forward: Forward = field(init=False)
 
-    def obstacle(self, module: Any) -> str | None:
-        """Why the stock forward has to run now, if it has."""
+    def __post_init__(self) -> None:
+        # Libraries unwrap a forward by following `__wrapped__`, so its end is guarded too.
+        innermost = _guard(self.name, self.function)
+        innermost.__signature__ = inspect.signature(self.function)  # type: ignore[attr-defined]
+        forward = _guard(self.name, self.function)
+        forward.__wrapped__ = innermost  # type: ignore[attr-defined]
+        object.__setattr__(self, "forward", forward)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return find, (self.name,)
+
+    def obstacle(self, module: Any, weights: bool = True) -> str | None:
+        """Why the stock forward has to run now, if it has. `weights=False` overlooks their type."""
         if not recognises(self.source.name, type(module)):
             return "its code differs from every release that ditfuse was tested against"
         for name in self.source.helpers:
@@ -40,7 +70,7 @@ class Fusion:
         if self.processor and not recognises(self.processor.name, type(module.processor)):
             return unknown_processor(module)
         for name, formula in self.bypasses.items():
-            problem = formula.obstacle(getattr(module, name, None))
+            problem = formula.obstacle(attribute(module, name), weights)
             if problem:
                 return f"its {name} {problem}"
         for reason, holds in self.unless.items():
@@ -48,35 +78,87 @@ class Fusion:
                 return reason
         # Not `not self.processor`, which PyTorch 2.11 cannot trace.
         is_single_layer = self.processor is None and len(self.bypasses) == 0
-        if is_single_layer and not has_plain_weights(module):
+        if weights and is_single_layer and not has_plain_weights(module):
             return f"it {UNUSUAL_WEIGHTS}"
         return None
+
+    def input_obstacle(self, x: Any) -> str | None:
+        """Why no kernel would run for this input. The ops' fallback costs more than stock code."""
+        if not isinstance(x, Tensor):
+            return "its input is not a tensor"
+        if x.dtype == torch.float64 and not self.takes_float64:
+            return "ditfuse has no kernels for float64"
+        if is_transformed():
+            return "the kernels do not run under torch.func or forward-mode AD"
+        return device_problem(x.device)
 
 
 FUSIONS: dict[str, Fusion] = {}
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Mark:
-    """Names an accelerated module's fusion, and carries it through pickling."""
+def choose(module: nn.Module, parent: nn.Module | None) -> Fusion | None:
+    """The fusion for the module's class and processor, preferring one whose source is unchanged."""
+    if type(module).__module__.startswith("ditfuse."):
+        return None
+    processor = type(getattr(module, "processor", None))
+    candidates = [
+        fusion
+        for fusion in FUSIONS.values()
+        if fusion.source.claims(type(module)) and fusion.applies(module, parent)
+    ]
+    # One attention class may serve many models, and then only the processor tells them apart.
+    if len({fusion.processor for fusion in candidates}) > 1:
+        candidates = [f for f in candidates if f.processor and f.processor.claims(processor)]
+    unchanged = [fusion for fusion in candidates if recognises(fusion.source.name, type(module))]
+    return next(iter(unchanged or candidates), None)
 
-    module: nn.Module
-    name: str
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return reopen, (self.module, self.name)
+def find(name: str) -> Fusion | None:
+    """Pickles refer to this function."""
+    return FUSIONS.get(name)
 
 
 def reopen(module: nn.Module, name: str) -> Mark | None:
-    """Pickles refer to this function, and call it while the module is still empty.
+    """Pickles of format 1 call this while the module is still empty, and then read its forward."""
+    return slots.install(module, FUSIONS[name]) if name in FUSIONS else None
 
-    A bound method is pickled as `getattr(module, "forward")`, which is evaluated next. A fusion
-    that this release lacks leaves the module stock.
-    """
-    if name not in FUSIONS:
-        return None
-    vars(module)["forward"] = MethodType(FUSIONS[name].forward, module)
-    return Mark(module, name)
+
+def note_outcome(module: nn.Module, outcome: object) -> None:
+    """Leaves word of this call for `explain`. Dynamo would replay that write, or refuse it."""
+    if not is_dynamo_compiling():
+        mark, forward = module.__dict__[MARK], module.__dict__.get("forward")
+        mark.outcome = outcome
+        # Our own forward is bound to the mark, and keeping it there would be a cycle.
+        mark.reached_through = None if getattr(forward, "__self__", None) is mark else forward
+
+
+def _guard(name: str, function: Forward) -> Forward:
+    """The forward that is installed: the fused function where it may run, and stock otherwise."""
+    input_name = list(inspect.signature(function).parameters)[1]
+
+    def forward(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # Accelerate binds a forward's function anew, to the module itself.
+        module = owner.get() if isinstance(owner, Mark) else owner
+        if hasattr(module, MARK):
+            fusion = FUSIONS[name]
+            x = args[0] if len(args) > 0 else kwargs.get(input_name)
+            reason = fusion.obstacle(module) or fusion.input_obstacle(x)
+            if reason is None:
+                note_outcome(module, FUSED)
+                result = function(module, *args, **kwargs)
+                if result is NotImplemented:
+                    reason = "its fused forward does not take these arguments"
+                elif isinstance(result, Declined):
+                    reason = result.reason
+                else:
+                    return result
+            note_outcome(module, reason)
+        return type(module).forward(module, *args, **kwargs)
+
+    # torch.compile allows few graphs for each code object, so fusions must not share one.
+    forward.__code__ = forward.__code__.replace(co_name=function.__name__)
+    setattr(forward, MARK, forward)
+    return forward
 
 
 def fuses(
@@ -86,33 +168,31 @@ def fuses(
     bypasses: Mapping[str, Formula] | None = None,
     unless: Mapping[str, Callable[[Any], bool]] | None = None,
     applies: Callable[[Any, nn.Module | None], bool] = lambda module, parent: True,
+    in_product: Callable[[Any], bool] = lambda module: False,
+    takes_float64: bool = False,
 ) -> Callable[[Forward], Forward]:
     """Registers a function of the module and the stock forward's arguments as its fused forward.
 
     `processor` is the attention processor whose work the function also does. `bypasses` names the
     children that it reads but does not call. `unless` has reasons for leaving a module stock, each
-    with its test. `applies` picks modules, given each and its parent. The function may return
-    NotImplemented, before it has called any child, to decline a call.
+    with its test. `applies` picks modules, given each and its parent. `in_product` predicts the
+    outcome IN_PRODUCT for a module that has not been called. The function may return a Declined,
+    or NotImplemented, which gives no reason.
     """
 
     def register(function: Forward) -> Forward:
         name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
-
-        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if hasattr(module, MARK) and FUSIONS[name].obstacle(module) is None:
-                result = function(module, *args, **kwargs)
-                if result is not NotImplemented:
-                    return result
-            return type(module).forward(module, *args, **kwargs)
-
-        # torch.compile allows few graphs for each code object, so fusions must not share one.
-        forward.__code__ = forward.__code__.replace(co_name=function.__name__)
-        functools.update_wrapper(forward, function)
-        forward.__name__ = "forward"
-        setattr(forward, MARK, name)
         FUSIONS[name] = Fusion(
-            name, source, processor, bypasses or {}, unless or {}, applies, forward
+            name,
+            function,
+            source,
+            processor,
+            bypasses or {},
+            unless or {},
+            applies,
+            in_product,
+            takes_float64,
         )
-        return forward
+        return FUSIONS[name].forward
 
     return register

@@ -7,19 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ditfuse._autograd import is_transformed, needs_gradient
+from ditfuse._autograd import needs_gradient
+from ditfuse._recording import is_recording
 from ditfuse.integrations.formulas import LINEAR, is_plain
+from ditfuse.integrations.fusion import IN_PRODUCT, note_outcome
 from ditfuse.ops.activation import gelu
 
 
 def is_plain_inference(*tensors: Tensor | None) -> bool:
     """Whether nothing records or traces these tensors, so that `out=` and their memory are ours."""
-    return not (
-        torch.compiler.is_compiling()
-        or needs_gradient(tensors)
-        or is_transformed()
-        or not all(map(is_plain, tensors))
-    )
+    return not is_recording() and not needs_gradient(tensors) and all(map(is_plain, tensors))
 
 
 def join_tokens(first: Tensor, second: Tensor) -> Tensor:
@@ -77,8 +74,17 @@ def has_gelu_epilogue(linear: Any, x: Tensor) -> bool:
     )
 
 
-def linear_tanh_gelu(linear: Any, x: Tensor) -> Tensor:
-    return _with_epilogue(linear, x) if has_gelu_epilogue(linear, x) else tanh_gelu(linear(x))
+def would_have_gelu_epilogue(linear: Any) -> bool:
+    """For an input like the weight, which is all that `explain` can assume before a call."""
+    return LINEAR.fits(linear) and has_gelu_epilogue(linear, linear.weight)
+
+
+def linear_tanh_gelu(module: Any, linear: Any, x: Tensor) -> Tensor:
+    """`gelu(linear(x))`, for a fused module that launches no other kernel of ours."""
+    if not has_gelu_epilogue(linear, x):
+        return tanh_gelu(linear(x))
+    note_outcome(module, IN_PRODUCT)
+    return _with_epilogue(linear, x)
 
 
 def _with_epilogue(linear: Any, x: Tensor) -> Tensor:
@@ -124,7 +130,7 @@ def project_beside_mlp(block: Any, normed: Tensor, attend: Callable[[], Tensor])
 
 def _is_ours_to_compute(linear: Any, x: Tensor, *others: Tensor) -> bool:
     return (
-        not torch.compiler.is_compiling()
+        not is_recording()
         and LINEAR.fits(linear)
         and is_plain_inference(x, *others, linear.weight, linear.bias)
         and linear.weight.dtype == x.dtype

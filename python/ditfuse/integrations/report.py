@@ -9,7 +9,8 @@ from dataclasses import dataclass
 class Entry:
     path: str
     kind: str  # the class's name
-    reason: str | None  # why the module runs its stock code; None when it is fused
+    reason: str | None  # why the module runs its stock code; None when it does not
+    in_product: bool = False  # its work went into a matrix product, so no kernel of ours runs
 
 
 @dataclass(frozen=True, repr=False)
@@ -18,7 +19,11 @@ class Report:
 
     @property
     def fused(self) -> list[Entry]:
-        return [entry for entry in self.entries if entry.reason is None]
+        return [entry for entry in self.entries if entry.reason is None and not entry.in_product]
+
+    @property
+    def in_product(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.in_product]
 
     @property
     def stock(self) -> list[Entry]:
@@ -27,7 +32,11 @@ class Report:
     def __repr__(self) -> str:
         if not self.entries:
             return "ditfuse knows none of this model's modules."
-        sections = (("Fused", self.fused), ("Stock", self.stock))
+        sections = (
+            ("Fused", self.fused),
+            ("Done by one of PyTorch's matrix products", self.in_product),
+            ("Stock", self.stock),
+        )
         return "\n".join(f"{title}:\n{_lines(entries)}" for title, entries in sections if entries)
 
 

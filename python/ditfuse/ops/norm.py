@@ -1,5 +1,7 @@
 """RMSNorm and the fused norms."""
 
+from numbers import Real
+
 from torch import Tensor
 
 from ditfuse import reference
@@ -171,7 +173,7 @@ def fused_scale_residual_norm_scale_shift(
     number. `out` is a pair `(y, h)`, either of which may be None.
     """
     gate_number = 1.0
-    if gate is not None and isinstance(gate, (int, float)):
+    if gate is not None and not isinstance(gate, Tensor) and isinstance(gate, Real):
         if gate_table is not None:
             raise ValueError(f"ditfuse.{_GATED}: gate_table needs a tensor as gate, got {gate}")
         gate_number, gate = float(gate), None

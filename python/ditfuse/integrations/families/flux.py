@@ -8,6 +8,7 @@ from torch import Tensor
 from ditfuse.integrations import streams
 from ditfuse.integrations.attention import (
     JOINT_QK_NORMS,
+    UNKNOWN_ARGUMENTS,
     Tokens,
     attend,
     joint_qk,
@@ -109,7 +110,7 @@ def attention(
     # Blocks without an IP-Adapter of their own are handed its input too, and ignore it.
     unknown = [name for name in others if name not in ("ip_hidden_states", "ip_adapter_masks")]
     if unknown or (text is None) != (attn.added_kv_proj_dim is None):
-        return NotImplemented
+        return UNKNOWN_ARGUMENTS
     attended = attend_jointly(attn, hidden_states, text, attention_mask, image_rotary_emb)
     if text is None:
         return attended

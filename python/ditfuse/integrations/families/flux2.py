@@ -8,6 +8,7 @@ from ditfuse.integrations import streams
 from ditfuse.integrations.attention import (
     JOINT_QK_NORMS,
     QK_NORMS,
+    UNKNOWN_ARGUMENTS,
     Tokens,
     attend,
     project_out,
@@ -101,7 +102,7 @@ def attention(
 ) -> Any:
     text = encoder_hidden_states
     if others or text is None or attn.added_kv_proj_dim is None:
-        return NotImplemented
+        return UNKNOWN_ARGUMENTS
     attended = attend_jointly(attn, hidden_states, text, attention_mask, image_rotary_emb)
     cut = text.shape[1]
     text = attn.to_add_out(attended[:, :cut])
@@ -122,7 +123,7 @@ def attention_beside_mlp(
     **others: Any,
 ) -> Any:
     if others:
-        return NotImplemented
+        return UNKNOWN_ARGUMENTS
     packed = attn.to_qkv_mlp_proj(hidden_states)
     # Tensor parallelism leaves each rank the same share of both parts.
     qkv_width = 3 * attn.inner_dim

@@ -10,6 +10,7 @@ from ditfuse.integrations.attention import (
     DIFFUSERS_ATTENTION,
     JOINT_QK_NORMS,
     LACKS_TEXT_NORMS,
+    UNKNOWN_ARGUMENTS,
     Tokens,
     attend,
     joint_qk,
@@ -199,7 +200,7 @@ def attention(
     """The text comes last and is not rotated. In single blocks it shares the video's layers."""
     text, cut, size = encoder_hidden_states, hidden_states.shape[1], attn.inner_dim // attn.heads
     if others or text is None:
-        return NotImplemented
+        return UNKNOWN_ARGUMENTS
     shares_layers = attn.add_q_proj is None
     norms = attn.norm_q, attn.norm_k
     if shares_layers:

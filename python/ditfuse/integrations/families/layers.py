@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from ditfuse.integrations import formulas, streams
 from ditfuse.integrations.formulas import eps_of, has_bias, is_plain, spans_one_axis
-from ditfuse.integrations.fusion import fuses
-from ditfuse.integrations.joins import linear_tanh_gelu
+from ditfuse.integrations.fusion import IN_PRODUCT, Declined, fuses, note_outcome
+from ditfuse.integrations.joins import linear_tanh_gelu, would_have_gelu_epilogue
 from ditfuse.integrations.sources import Source, TorchSource
 from ditfuse.ops.norm import fused_norm_scale_shift, rmsnorm
 from ditfuse.ops.patch import embeds_patches, patch_embed
@@ -21,24 +21,40 @@ _HALVES = (torch.float16, torch.bfloat16)
 _UNUSUAL_NORM = {"it spans several axes, or has no eps": lambda norm: not spans_one_axis(norm)}
 _UNUSUAL_RMS = _UNUSUAL_NORM | {"it has a bias": has_bias}
 
+_UNUSUAL_INPUT = Declined(
+    "its input is a tensor subclass, nested, or of a dtype that ditfuse does not compute in"
+)
+_OTHER_SHAPE = Declined("its input does not have the shape that the layer was built for")
+_NO_BATCH = Declined("its input has no batch axis")
+_PERMUTED = Declined("its input has permuted axes, whose order the stock code keeps")
+_UNSAVEABLE = Declined("its input is an inference tensor, which cannot be saved for the backward")
 
-def _suits(norm: Any, x: Tensor) -> bool:
-    """Whether our norm can take the place of one that is written as steps on the elements."""
-    if not is_plain(x) or x.dim() == 0:
-        return False
-    # Such steps keep the order of permuted axes, and save no input for the backward.
-    is_permuted = not x.is_contiguous() and any(a < b for a, b in itertools.pairwise(x.stride()))
-    cannot_be_saved = not is_compiling() and torch.is_grad_enabled() and x.is_inference()
-    broadcasts = norm.weight is not None and norm.weight.shape != x.shape[-1:]
-    return not (is_permuted or cannot_be_saved or broadcasts)
+
+def _is_unusual(x: Tensor) -> bool:
+    return not is_plain(x) or x.is_nested or x.layout != torch.strided
+
+
+def _refusal(norm: Any, x: Tensor) -> Declined | None:
+    """Why our norm cannot take the place of one that is written as steps on the elements."""
+    if _is_unusual(x):
+        return _UNUSUAL_INPUT
+    if x.dim() == 0 or (norm.weight is not None and norm.weight.shape != x.shape[-1:]):
+        return _OTHER_SHAPE
+    if not x.is_contiguous() and any(a < b for a, b in itertools.pairwise(x.stride())):
+        return _PERMUTED
+    if not is_dynamo_compiling() and torch.is_grad_enabled() and x.is_inference():
+        return _UNSAVEABLE
+    return None
 
 
 def _rms_as(dtype: torch.dtype, norm: Any, x: Tensor) -> Any:
-    if not _suits(norm, x):
-        return NotImplemented
-    return rmsnorm(x.to(torch.promote_types(x.dtype, dtype)), norm.weight, eps=eps_of(norm)).to(
-        dtype
-    )
+    refusal = _refusal(norm, x)
+    if refusal is not None:
+        return refusal
+    if x.dtype == dtype:
+        return rmsnorm(x, norm.weight, eps=eps_of(norm))
+    wide = x.to(torch.promote_types(x.dtype, dtype))
+    return rmsnorm(wide, norm.weight, eps=eps_of(norm)).to(dtype)
 
 
 def _half_or_wide(weight: Tensor, x: Tensor) -> torch.dtype:
@@ -47,12 +63,19 @@ def _half_or_wide(weight: Tensor, x: Tensor) -> torch.dtype:
     return torch.promote_types(weight.dtype, x.dtype)
 
 
-@fuses(formulas.TORCH_RMS, unless=_UNUSUAL_RMS)
+def _autocasts(norm: Any) -> bool:
+    return torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
+
+
+@fuses(
+    formulas.TORCH_RMS,
+    unless=_UNUSUAL_RMS
+    | {"autocast gives it a dtype that depends on the device and on PyTorch's version": _autocasts},
+)
 def torch_rms_norm(norm: Any, x: Tensor) -> Any:
-    # Which dtype autocast gives it depends on the device and on PyTorch's version.
-    if x.is_meta or torch.is_autocast_enabled(x.device.type):
-        return NotImplemented
-    return _rms_as(x.dtype, norm, x) if x.shape[-1:] == norm.normalized_shape else NotImplemented
+    if not x.is_nested and x.shape[-1:] != norm.normalized_shape:
+        return _OTHER_SHAPE
+    return _rms_as(x.dtype, norm, x)
 
 
 @fuses(formulas.DIFFUSERS_RMS, unless=_UNUSUAL_RMS)
@@ -73,21 +96,25 @@ def t5_rms_norm(norm: Any, hidden_states: Tensor) -> Any:
 
 @fuses(Source("GemmaRMSNorm", "forward", "_norm", copies=["*RMSNorm"]))
 def gemma_rms_norm(norm: Any, x: Tensor) -> Any:
-    if not _suits(norm, x):
-        return NotImplemented
+    refusal = _refusal(norm, x)
+    if refusal is not None:
+        return refusal
     return fused_norm_scale_shift(x, None, None, norm.weight, None, "rms", norm.eps)
 
 
 @fuses(formulas.FP32_LAYER_NORM, unless=_UNUSUAL_NORM)
 def fp32_layer_norm(norm: Any, inputs: Tensor) -> Any:
-    fits = _suits(norm, inputs) and inputs.shape[-1:] == norm.normalized_shape
-    return streams.norm(norm, inputs) if fits else NotImplemented
+    refusal = _refusal(norm, inputs)
+    if refusal is not None:
+        return refusal
+    fits = inputs.shape[-1:] == norm.normalized_shape
+    return streams.norm(norm, inputs) if fits else _OTHER_SHAPE
 
 
-@fuses(Source("Timesteps", "forward", "get_timestep_embedding"))
+@fuses(Source("Timesteps", "forward", "get_timestep_embedding"), takes_float64=True)
 def timesteps(layer: Any, timesteps: Tensor) -> Any:
     if timesteps.dim() != 1:
-        return NotImplemented
+        return _OTHER_SHAPE
     settings = (layer.flip_sin_to_cos, layer.downscale_freq_shift, layer.scale)
     return timestep_embedding(timesteps, layer.num_channels, *settings)
 
@@ -97,11 +124,13 @@ def timesteps(layer: Any, timesteps: Tensor) -> Any:
     applies=lambda layer, parent: (
         getattr(layer, "approximate", "") == "tanh" and hasattr(layer, "proj")
     ),
+    unless={"it is no longer the tanh approximation": lambda layer: layer.approximate != "tanh"},
+    in_product=lambda layer: would_have_gelu_epilogue(layer.proj),
 )
 def projected_gelu(layer: Any, hidden_states: Tensor) -> Any:
-    if layer.approximate != "tanh" or not is_plain(hidden_states):
-        return NotImplemented
-    return linear_tanh_gelu(layer.proj, hidden_states)
+    if _is_unusual(hidden_states):
+        return _UNUSUAL_INPUT
+    return linear_tanh_gelu(layer, layer.proj, hidden_states)
 
 
 def _cuts_patches(conv: Any, parent: nn.Module | None = None) -> bool:
@@ -111,11 +140,15 @@ def _cuts_patches(conv: Any, parent: nn.Module | None = None) -> bool:
 
 def _convolve(conv: Any, x: Tensor) -> Any:
     """The convolution's result with its channels innermost."""
-    if not (_cuts_patches(conv) and is_plain(x)) or x.dim() != conv.weight.dim():
-        return NotImplemented
+    if _is_unusual(x):
+        return _UNUSUAL_INPUT
+    if x.dim() != conv.weight.dim():
+        return _NO_BATCH
     grid = [size // patch for size, patch in zip(x.shape[2:], conv.kernel_size, strict=True)]
-    rows = x.flatten(1) if x.shape[1:] == conv.weight.shape[1:] else x
-    tokens = patch_embed(rows, conv.weight, conv.bias)
+    if x.shape[1:] == conv.weight.shape[1:]:  # Each sample is one patch, so nothing is gathered.
+        note_outcome(conv, IN_PRODUCT)
+        x = x.flatten(1)
+    tokens = patch_embed(x, conv.weight, conv.bias)
     return tokens.view(x.shape[0], *grid, conv.out_channels).movedim(-1, 1)
 
 
@@ -127,7 +160,7 @@ def _is_read_as_tokens(conv: Any, parent: nn.Module | None) -> bool:
 
 def _convolve_in_stock_layout(conv: Any, x: Tensor, channels_last: torch.memory_format) -> Any:
     result = _convolve(conv, x)
-    if result is NotImplemented:
+    if isinstance(result, Declined):
         return result
     if any(
         not t.is_contiguous() and t.is_contiguous(memory_format=channels_last)
@@ -137,19 +170,24 @@ def _convolve_in_stock_layout(conv: Any, x: Tensor, channels_last: torch.memory_
     return result.contiguous()
 
 
+_NO_LONGER_PATCHES = {"it no longer cuts its input into patches": lambda c: not _cuts_patches(c)}
 _CONV3D = TorchSource(nn.Conv3d, "forward", "_conv_forward")
 
 
-@fuses(_CONV3D, applies=_is_read_as_tokens)
+@fuses(_CONV3D, applies=_is_read_as_tokens, unless=_NO_LONGER_PATCHES)
 def token_convolution(conv: Any, input: Tensor) -> Any:
     return _convolve(conv, input)
 
 
-@fuses(_CONV3D, applies=_cuts_patches)
+@fuses(_CONV3D, applies=_cuts_patches, unless=_NO_LONGER_PATCHES)
 def convolution_3d(conv: Any, input: Tensor) -> Any:
     return _convolve_in_stock_layout(conv, input, torch.channels_last_3d)
 
 
-@fuses(TorchSource(nn.Conv2d, "forward", "_conv_forward"), applies=_cuts_patches)
+@fuses(
+    TorchSource(nn.Conv2d, "forward", "_conv_forward"),
+    applies=_cuts_patches,
+    unless=_NO_LONGER_PATCHES,
+)
 def convolution_2d(conv: Any, input: Tensor) -> Any:
     return _convolve_in_stock_layout(conv, input, torch.channels_last)

@@ -11,6 +11,7 @@ from ditfuse.integrations.attention import (
     JOINT_QK_NORMS,
     LACKS_TEXT_NORMS,
     NO_ROTATION,
+    UNKNOWN_ARGUMENTS,
     Tokens,
     attend,
     complex_tables,
@@ -75,7 +76,7 @@ def attention(
 ) -> Any:
     image, text, mask = hidden_states, encoder_hidden_states, encoder_hidden_states_mask
     if others or text is None or attention_mask is not None:
-        return NotImplemented
+        return UNKNOWN_ARGUMENTS
     if mask is not None:
         mask = F.pad(mask, (0, image.shape[1]), value=True)[:, None, None]
     q, k, text_q, text_k, v = project_streams(attn, image, text, text_first=True)

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from ditfuse._recording import is_recording
 from ditfuse.integrations import streams
 from ditfuse.integrations.formulas import LAYER_NORM, RMS_NORM, SILU, TANH_GELU, Formula
-from ditfuse.integrations.fusion import fuses
-from ditfuse.integrations.joins import linear_tanh_gelu
+from ditfuse.integrations.fusion import Declined, fuses
+from ditfuse.integrations.joins import linear_tanh_gelu, would_have_gelu_epilogue
 from ditfuse.integrations.sources import Source
 from ditfuse.ops.activation import silu_mul
 from ditfuse.ops.rope import qk_norm_rope
@@ -23,6 +25,8 @@ _NORM = Formula(
     LAYER_NORM.sources + RMS_NORM.sources,
     lambda norm: (LAYER_NORM if LAYER_NORM.is_computed_by(norm) else RMS_NORM).settings_fit(norm),
 )
+
+_CHECKPOINTED = Declined("transformers checkpoints it, which may happen inside its stock forward")
 
 _segments_seen = WeakTensorKeyDictionary()
 
@@ -39,7 +43,7 @@ def block(
     **options: Any,
 ) -> Any:
     if block.gradient_checkpointing and block.training:  # which the stock forward may hold
-        return NotImplemented
+        return _CHECKPOINTED
     update = block.attn(
         streams.norm(block.norm1, hidden_states),
         cu_seqlens=cu_seqlens,
@@ -55,9 +59,13 @@ def swiglu_mlp(mlp: Any, hidden_state: Tensor) -> Any:
     return mlp.down_proj(silu_mul(mlp.gate_proj(hidden_state), mlp.up_proj(hidden_state)))
 
 
-@fuses(Source("Qwen3VLVisionMLP"), bypasses={"act_fn": TANH_GELU})
+@fuses(
+    Source("Qwen3VLVisionMLP"),
+    bypasses={"act_fn": TANH_GELU},
+    in_product=lambda mlp: would_have_gelu_epilogue(mlp.linear_fc1),
+)
 def gelu_mlp(mlp: Any, hidden_state: Tensor) -> Any:
-    return mlp.linear_fc2(linear_tanh_gelu(mlp.linear_fc1, hidden_state))
+    return mlp.linear_fc2(linear_tanh_gelu(mlp, mlp.linear_fc1, hidden_state))
 
 
 @fuses(
@@ -93,6 +101,7 @@ def attention(
         runs = [(1, q.shape[0])]
     else:
         runs = _runs_of_equal_length(cu_seqlens, q.shape[0])
+        runs = [batch for run in runs for batch in _batches(attn, v, *run, options["dropout"])]
     sizes = [count * length for count, length in runs]
     pieces = []
     for (count, length), *qkv in zip(runs, *(x.split(sizes) for x in (*rotated, v)), strict=True):
@@ -101,11 +110,30 @@ def attention(
     return attn.proj(pieces[0] if len(pieces) == 1 else torch.cat(pieces))
 
 
+def _batches(
+    attn: Any, v: Tensor, count: int, length: int, dropout: float
+) -> list[tuple[int, int]]:
+    """Cuts a run into batches whose attention scores take no more memory than v does."""
+    if count == 1:
+        return [(count, length)]
+    tokens, _, size = v.shape
+    most = max(tokens * size // max(length * length, 1), 1)
+    if count <= most or not _stores_scores(attn, v[None, :length].transpose(1, 2), dropout):
+        return [(count, length)]
+    return [(min(most, count - done), length) for done in range(0, count, most)]
+
+
+def _stores_scores(attn: Any, heads: Tensor, dropout: float) -> bool:
+    if attn.config._attn_implementation != "sdpa":
+        return True
+    return torch._fused_sdp_choice(heads, heads, heads, None, dropout) == SDPBackend.MATH.value
+
+
 def _runs_of_equal_length(boundaries: Tensor, tokens: int) -> list[tuple[int, int]]:
     """(count, length) of neighbouring images or windows, which can be attended as one batch."""
     if boundaries.shape[0] == 2:
         return [(1, tokens)]
-    if torch.compiler.is_compiling():  # traced lengths cannot be compared
+    if is_recording():  # Traced lengths cannot be compared.
         return [(1, length) for length in boundaries.diff().tolist()]
     # Reading them waits for the GPU, so only the first block does. An inference tensor has no
     # version by which to notice a change, and is read every time.

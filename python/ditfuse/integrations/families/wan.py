@@ -9,6 +9,7 @@ from ditfuse.integrations import streams
 from ditfuse.integrations.attention import (
     NO_ROTATION,
     QK_NORMS,
+    UNKNOWN_ARGUMENTS,
     Tokens,
     attend,
     library,
@@ -26,9 +27,7 @@ def _no_wider(update: Tensor, residual: Tensor) -> Tensor:
     return update if residual.dtype in (update.dtype, torch.float32) else update.to(residual.dtype)
 
 
-@fuses(
-    Source("WanTransformerBlock"), bypasses=dict.fromkeys(("norm1", "norm2", "norm3"), LAYER_NORM)
-)
+@fuses(Source("WanTransformerBlock"), bypasses=dict.fromkeys(("norm1", "norm3"), LAYER_NORM))
 def block(
     block: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, rotary_emb: Any
 ) -> Tensor:
@@ -46,7 +45,13 @@ def block(
     update = block.attn1(
         streams.norm(block.norm1, x, **modulation(shift=0, scale=1)), None, None, rotary_emb
     )
-    normed, x = streams.add_and_norm(block.norm2, x, _no_wider(update, x), **modulation(gate=2))
+    update = _no_wider(update, x)
+    if LAYER_NORM.fits(block.norm2):
+        normed, x = streams.add_and_norm(block.norm2, x, update, **modulation(gate=2))
+    else:
+        # This norm alone has weights, so offloading hooks it. Some models have an Identity here.
+        x = streams.add(x, update, **modulation(gate=2))
+        normed = block.norm2(x.float()).type_as(x)
     update = block.attn2(normed, encoder_hidden_states, None, None)
     normed, x = streams.add_and_norm(block.norm3, x, update, **modulation(shift=3, scale=4))
     return streams.add(x, _no_wider(block.ffn(normed), x), **modulation(gate=5))
@@ -66,7 +71,7 @@ def attention(
     **others: Any,
 ) -> Any:
     if others:
-        return NotImplemented
+        return UNKNOWN_ARGUMENTS
 
     def heads(*projections: Tensor) -> list[Tensor]:
         return [projection.unflatten(2, (attn.heads, -1)) for projection in projections]
