@@ -1,4 +1,4 @@
-"""Programs and saved graphs name these, so each may change only by gaining what has a default."""
+"""What earlier releases defined, and what users stored with them, keeps working."""
 
 import inspect
 import pydoc
@@ -12,8 +12,8 @@ import ditfuse.compat.sglang
 from support.call import overload, public_ops
 from support.signatures import parse_signature
 
-SCHEMAS = Path(__file__).with_name("released_schemas.txt").read_text().splitlines()
-SIGNATURES = Path(__file__).with_name("released_signatures.txt").read_text().splitlines()
+SCHEMAS = Path(__file__).parent.joinpath("released/schemas.txt").read_text().splitlines()
+SIGNATURES = Path(__file__).parent.joinpath("released/signatures.txt").read_text().splitlines()
 
 
 def test_released_schemas_still_hold():
