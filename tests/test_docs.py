@@ -26,7 +26,7 @@ def name_of(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=name_of)
-def test_the_examples_run(page):
+def test_the_examples_run(page, capsys):
     """A page's examples run in order, as one script. `pipe` stands for the reader's pipeline."""
     script, scope = "\n".join(blocks(page, "python")), {"__name__": page.stem}
     if "(pipe)" in script:
@@ -37,7 +37,11 @@ def test_the_examples_run(page):
     # The example of a new family must not stay registered.
     with launches() as ran, mock.patch.dict(FUSIONS), mock.patch.dict(SOURCES):
         exec(script, scope)
-    assert ran or ditfuse.explain(scope["pipe"]).entries
+    printed = capsys.readouterr().out
+    assert all(text in printed for text in blocks(page, "text") if text.startswith("Fused:"))
+    if "pipe" in scope:
+        assert ditfuse.explain(scope["pipe"]).fused
+    assert ran or page.name == "accelerate.md"  # which calls no model
 
 
 def test_the_reference_shows_every_op_as_it_is():
