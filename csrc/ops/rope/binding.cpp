@@ -228,7 +228,8 @@ auto rope_backward(Maybe grad_q, Maybe grad_k, int64_t wanted, Tensor q, Maybe k
                     rms, interleaved, eps,      rotary_dim, q_bias, k_bias};
   const Checked c(call, a);
   const View& for_q = call.gradient("grad_q", grad_q, c.q.x);
-  const View& for_k = call.gradient("grad_k", k ? grad_k : std::nullopt, c.k.x);
+  if (grad_k && !k) call.fail("grad_k needs k, got None");
+  const View& for_k = call.gradient("grad_k", grad_k, c.k.x);
   Gradients gradients(call, wanted, c.q.x,
                       {&c.q.x, &c.k.x, &c.q.weight, &c.k.weight, &c.q.bias, &c.k.bias});
   if (rms.has_value()) {
