@@ -11,21 +11,22 @@ namespace ditfuse {
 
 template <class Program, class Team, class Store, int kMaxThreads>
 __global__ void __launch_bounds__(kMaxThreads, 1)
-    walk_kernel(const __grid_constant__ Program program, const __grid_constant__ Pass pass,
-                uint32_t teams) {
+    walk_kernel(Overlap overlap, const __grid_constant__ Program program,
+                const __grid_constant__ Pass pass, uint32_t teams) {
   const uint32_t number = blockIdx.x * blockDim.y + threadIdx.y;
   auto team = program.template team<Team>(pass.width);
-  wait_for_previous_kernel();
+  wait_for_previous_kernel(overlap);
   if (number < teams) walk_items<Store>(program, pass, team, number, teams);
 }
 
 // With nothing to sum a team takes one row, as in the forward, and needs fewer registers.
 template <class Program, class Team, int kRegisters>
 __global__ void __maxnreg__(kRegisters)
-    frozen_kernel(Lead lead, uint32_t rows, int width, const __grid_constant__ Program program) {
+    frozen_kernel(Overlap overlap, Lead lead, uint32_t rows, int width,
+                  const __grid_constant__ Program program) {
   const uint32_t row = blockIdx.x * blockDim.y + threadIdx.y;
   auto team = program.template team<Team>(width);
-  wait_for_previous_kernel();
+  wait_for_previous_kernel(overlap);
   if (row >= rows) return;
   lead.request(program, row, rows, width);
   program.differentiate(team, NoSink{}, row, program.pick(row), [](auto&&) {});

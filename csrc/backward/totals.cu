@@ -46,7 +46,7 @@ DITFUSE_DEVICE void merge_slices(Run<kCount>& sum, uint32_t lanes) {
 
 template <int kCount>
 __global__ void __launch_bounds__(kThreads)
-    totals_kernel(const __grid_constant__ Totals totals,
+    totals_kernel(Overlap overlap, const __grid_constant__ Totals totals,
                   const __grid_constant__ TotalsGrid<kCount> grid) {
   int which = totals.count - 1;
   while (blockIdx.x < grid.parts[which].first_block) --which;
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kThreads)
   const char* from = total.partials.row(row * partials + slice).from(column).data;
   const int64_t step = total.partials.row_step * slices;
   // A walk that starts beside this kernel can take a quarter longer.
-  wait_for_previous_kernel<false>();
+  wait_for_previous_kernel<false>(overlap);
   Run<kCount> sum{};
   DITFUSE_DO_NOT_UNROLL
   for (uint32_t item = slice; item < partials; item += kBatch * slices) {

@@ -12,13 +12,24 @@
 
 namespace ditfuse {
 
+// Every kernel's first parameter, which `launch` supplies. In that place it shares a line of the
+// constant cache with what a kernel reads before its wait.
+struct Overlap {
+  uint32_t allowed;
+};
+
 // Every thread of every kernel calls this before it touches global memory. Only then is the next
 // kernel let in, so that it can never run ahead of the one before ours.
 template <bool kLetsNextIn = true>
-DITFUSE_DEVICE void wait_for_previous_kernel() {
+DITFUSE_DEVICE void wait_for_previous_kernel([[maybe_unused]] Overlap overlap) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  if constexpr (kLetsNextIn) asm volatile("griddepcontrol.launch_dependents;");
+  if constexpr (kLetsNextIn) {
+    // A predicate, because a branch would split the code that starts the first loads.
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p griddepcontrol.launch_dependents; }"
+                 :
+                 : "r"(overlap.allowed));
+  }
 #endif
 }
 
@@ -63,24 +74,25 @@ int resident_blocks(Kernel kernel, const Block& block) {
 }
 
 template <class... Parameters>
-void launch(Variant& variant, void (*kernel)(Parameters...), int64_t blocks, const Block& block,
-            const Stream& stream, const Parameters&... arguments) {
+void launch(Variant& variant, void (*kernel)(Overlap, Parameters...), int64_t blocks,
+            const Block& block, const Stream& stream, const Parameters&... arguments) {
   if (blocks > kMaxRows) {
     throw std::runtime_error(
         "ditfuse: a launch is limited to 2^31 - 1 thread blocks, and this needs " +
         std::to_string(blocks));
   }
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  Overlap overlap{stream.overlaps_launches};
+  cudaLaunchAttribute early_start{};
+  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early_start.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(blocks));
   config.blockDim = block.threads;
   config.dynamicSmemBytes = block.shared_bytes;
   config.stream = static_cast<cudaStream_t>(stream.handle);
-  config.attrs = &overlap;
-  config.numAttrs = stream.overlaps_launches ? 1 : 0;
-  void* pointers[] = {const_cast<Parameters*>(&arguments)...};
+  config.attrs = &early_start;
+  config.numAttrs = overlap.allowed ? 1 : 0;
+  void* pointers[] = {&overlap, const_cast<Parameters*>(&arguments)...};
   check_cuda(cudaLaunchKernelExC(&config, reinterpret_cast<void*>(kernel), pointers));
   variant.count_launch();
 }

@@ -15,7 +15,7 @@ struct Element {
 
 template <class T>
 __global__ void __launch_bounds__(kTile* kLines)
-    gather_kernel(const __grid_constant__ Gather gather, uint32_t across) {
+    gather_kernel(Overlap overlap, const __grid_constant__ Gather gather, uint32_t across) {
   // The padding keeps both directions free of bank conflicts.
   constexpr int kPitch = kTile + (sizeof(T) < 4 ? 4 / sizeof(T) : 1);
   __shared__ T tile[kTile * kPitch];
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kTile* kLines)
     offsets[threadIdx.y][lane] = side.offset(min(index, side.count - 1));
   }
   __syncthreads();
-  wait_for_previous_kernel();
+  wait_for_previous_kernel(overlap);
 
   // Neighbouring threads read along whichever side lies closer in memory.
   const int along = gather.rows_are_closer ? 0 : 1;

@@ -17,14 +17,14 @@ struct MapGrid {
 
 template <class Program, class Tile>
 __global__ void __launch_bounds__(kMaxSegmentLanes)
-    map_kernel(const __grid_constant__ Program program, MapGrid grid) {
+    map_kernel(Overlap overlap, const __grid_constant__ Program program, MapGrid grid) {
   const uint32_t row_block = grid.by_segments.divide(blockIdx.x);
   const uint32_t segment = blockIdx.x - row_block * grid.segments;
   const uint32_t row = row_block * blockDim.y + threadIdx.y;
   const int64_t begin = int64_t{segment} * (blockDim.x * Tile::kSize);
   const Tile tile(begin, program.width, threadIdx.x, blockDim.x);
   const auto prepared = program.prepare(tile, row);
-  wait_for_previous_kernel();
+  wait_for_previous_kernel(overlap);
   if (row < program.rows) program(tile, prepared);
 }
 

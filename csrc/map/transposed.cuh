@@ -26,7 +26,7 @@ struct TradingTile : PackedTile<T, 16 / sizeof(T), 1> {
 
 template <class Program, class T>
 __global__ void __launch_bounds__(kTradingRows* kTradingLanes)
-    transposed_map_kernel(const __grid_constant__ Program program,
+    transposed_map_kernel(Overlap overlap, const __grid_constant__ Program program,
                           const __grid_constant__ Operand input, MapGrid grid) {
   using Tile = TradingTile<T>;
   // The padding keeps both directions free of bank conflicts.
@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kTradingRows* kTradingLanes)
   const uint32_t read_row = threadIdx.x % kTradingRows, read_lane = threadIdx.x / kTradingRows;
   const int64_t column = begin + read_lane * Tile::kSize;
   const Span source = input.row(top + read_row).from(column);
-  wait_for_previous_kernel();
+  wait_for_previous_kernel(overlap);
   Pack<T, Tile::kSize> pack;
   if (top + read_row < program.rows && column < program.width) pack.load_apart(source);
   vectors[read_row][read_lane] = bit_cast<uint4>(pack);

@@ -14,13 +14,13 @@ namespace ditfuse {
 // Without a limit the compiler takes more registers than leave enough rows in flight.
 template <class Program, class Team, int kRegisters>
 __global__ void __maxnreg__(kRegisters)
-    row_kernel(Lead lead, const __grid_constant__ Program program) {
+    row_kernel(Overlap overlap, Lead lead, const __grid_constant__ Program program) {
   const uint32_t number = blockIdx.x * blockDim.y + threadIdx.y;
   const bool has_row = number < program.rows;
   const int width = has_row ? program.width : 0;
   const auto row = program.locate(has_row ? number : 0);
   Team team(width);
-  wait_for_previous_kernel();
+  wait_for_previous_kernel(overlap);
   lead.request(program, number, program.rows, program.width);
   normalize_row(program, team, row, width);
   finish_prefetches();

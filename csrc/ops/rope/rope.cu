@@ -11,12 +11,12 @@ constexpr int kPerHeadBlock = 64;
 using GeneralTeam = LoopingTeam<ElementTile<2>>;
 
 __global__ void __launch_bounds__(kSharedBlock)
-    general_rope_kernel(const __grid_constant__ Rope rope, RopeBlocks blocks) {
+    general_rope_kernel(Overlap overlap, const __grid_constant__ Rope rope, RopeBlocks blocks) {
   const RopeSide& side = rope.sides[blocks.side()];
   const uint32_t row = blocks.block() * blockDim.y + threadIdx.y;
   const bool live = row < side.rows();
   GeneralTeam team(rope.head_size);
-  wait_for_previous_kernel();
+  wait_for_previous_kernel(overlap);
   rope.run_row(team, side, live ? row : 0, live);
 }
 

@@ -65,7 +65,8 @@ DITFUSE_DEVICE void request_heads(const Rope& rope, int which, uint32_t token, i
 // Left to itself the compiler takes 128 registers, and too few loads are in flight.
 template <class T, bool kInterleaved, bool kAcrossHeads>
 __global__ void __maxnreg__(sizeof(T) == 4 || (kAcrossHeads && !kInterleaved) ? 112 : 96)
-    packed_rope_kernel(const __grid_constant__ Rope rope, const __grid_constant__ RopeGrid grid) {
+    packed_rope_kernel(Overlap overlap, const __grid_constant__ Rope rope,
+                       const __grid_constant__ RopeGrid grid) {
   using Thread = RopeThread<T, kInterleaved>;
   constexpr int kHeads = heads_per_thread(sizeof(T));
   const int which = grid.blocks.side();
@@ -86,7 +87,7 @@ __global__ void __maxnreg__(sizeof(T) == 4 || (kAcrossHeads && !kInterleaved) ? 
   const int live_heads = live ? min(side.heads - first_head, group_heads) : 0;  // may be negative
   const Thread thread(rope, lane);
   const char* from = thread.within(side.x.at(token, first_head));
-  wait_for_previous_kernel();
+  wait_for_previous_kernel(overlap);
 
   typename Thread::Head heads[kHeads];
   DITFUSE_UNROLL
