@@ -1,6 +1,8 @@
 // The thread layout for a backward pass, which holds about twice what a forward does.
 #pragma once
 
+#include <algorithm>
+
 #include "common/lanes.h"
 #include "row/plan.h"
 
@@ -24,9 +26,18 @@ inline RowPlan plan_walk(int64_t width, int element_size, bool packable) {
 
 // Teams that share a block write fewer partial sums. A multiprocessor has registers for
 // kMaxWalkLanes threads, best in two blocks.
-inline int teams_per_block(int lanes) {
+constexpr int teams_per_block(int lanes) {
   const int teams = kMaxWalkLanes / lanes;
   return teams % 2 == 0 ? teams / 2 : teams;
 }
+
+// The most teams of several warps in one block. Each needs a barrier of its own.
+inline constexpr int kMostWideTeams = [] {
+  int most = 1;
+  for (int lanes = 2 * kWarp; lanes <= kMaxWalkLanes; lanes += kWarp) {
+    most = std::max(most, teams_per_block(lanes));
+  }
+  return most;
+}();
 
 }  // namespace ditfuse

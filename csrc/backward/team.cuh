@@ -8,7 +8,7 @@
 namespace ditfuse {
 
 // Sums over the blockDim.x threads of a row. Teams that share a warp may each be at another row.
-// With kSharesBlock so may wider ones, which takes all 16 of a block's barriers.
+// With kSharesBlock so may wider ones, each with a barrier of its own.
 template <bool kSharesBlock>
 class PairReducer {
  public:
@@ -47,7 +47,24 @@ class PairReducer {
  private:
   static DITFUSE_DEVICE void barrier() {
     if (!kSharesBlock || blockDim.y == 1) return __syncthreads();
-    __barrier_sync_count(threadIdx.y + 1, blockDim.x);
+    team_barrier();
+  }
+
+  // The ids are constants, because one in a register makes the kernel reserve all 16 barriers, and
+  // a multiprocessor of sm_120 has only 24. Barrier 0 is the whole block's. The team's number is
+  // tested a bit at a time, because comparisons would become a jump table.
+  template <int kTeam = 0, int kBit = 4>
+  static DITFUSE_DEVICE void team_barrier() {
+    static_assert(kMostWideTeams <= 8, "three bits must number the teams");
+    if constexpr (kBit == 0) {
+      // A warp lies within one team, so it may take the aligned form, which is shorter.
+      asm volatile("bar.sync %0, %1;" : : "n"(kTeam + 1), "r"(blockDim.x) : "memory");
+    } else {
+      if constexpr (kTeam + kBit < kMostWideTeams) {
+        if (threadIdx.y & kBit) return team_barrier<kTeam + kBit, kBit / 2>();
+      }
+      team_barrier<kTeam, kBit / 2>();
+    }
   }
 
   static DITFUSE_DEVICE unsigned own_lanes() {
