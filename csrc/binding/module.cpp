@@ -1,11 +1,13 @@
-// The `_C` module: build facts, launch plans and the overlap rules. Importing it registers the ops.
-// PyTorch's headers hold their own copy of pybind11, so this file must not see them.
+// The `_C` module: build facts, launch plans, the overlap rules and the meaning of CUDA's errors.
+// Importing it registers the ops. PyTorch's headers hold their own copy of pybind11, so this file
+// must not see them.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include "backward/plan.h"
 #include "binding/runtime.h"
 #include "common/cpu.h"
+#include "common/cuda_errors.h"
 #include "common/layout.h"
 #include "common/variant.h"
 #include "map/plan.h"
@@ -58,5 +60,9 @@ PYBIND11_MODULE(_C, m) {
 
   m.def("launch_counts", &Variant::launch_counts);
   m.def("cuda_problem", [](int device) { return cuda_support(device).problem; });
+  m.def("permanent_problem", [](int code, const std::string& text, const std::string& card,
+                                const std::string& architecture, int toolkit_major) {
+    return permanent_problem({code, text}, {card, architecture}, toolkit_major);
+  });
   m.def("overlaps_launches", [](int device) { return cuda_support(device).overlaps_launches; });
 }

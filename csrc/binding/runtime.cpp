@@ -5,7 +5,8 @@
 #include <torch/csrc/stable/c/shim.h>
 
 #include <array>
-#include <mutex>
+#include <atomic>
+#include <memory>
 #include <stdexcept>
 
 #include "common/cpu.h"
@@ -39,10 +40,13 @@ CudaSupport probe([[maybe_unused]] int device) {
 
 const CudaSupport& cuda_support(int device) {
   constexpr int kMaxDevices = 128;  // PyTorch's device index is a signed byte
-  static std::array<std::once_flag, kMaxDevices> probed;
-  static std::array<CudaSupport, kMaxDevices> support;
-  std::call_once(probed.at(device), [device] { support[device] = probe(device); });
-  return support[device];
+  // Not std::call_once, which hangs after an exception with some C++ libraries.
+  static std::array<std::atomic<const CudaSupport*>, kMaxDevices> verdicts{};
+  const CudaSupport* known = verdicts.at(device).load(std::memory_order_acquire);
+  if (known) return *known;
+  // Threads that probe at once find the same, and the first one's verdict is kept.
+  auto found = std::make_unique<const CudaSupport>(probe(device));
+  return verdicts[device].compare_exchange_strong(known, found.get()) ? *found.release() : *known;
 }
 
 Stream current_stream(int device) {

@@ -5,7 +5,7 @@
 
 namespace ditfuse {
 
-// Cached after the first call for each device.
+// Remembered for each device. An error that may pass is thrown, and the next call asks again.
 const CudaSupport& cuda_support(int device);
 
 // The current stream; throws when this build cannot run on the device.

@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "common/cuda_errors.h"
 #include "common/operand.h"
 #include "common/stream.h"
 #include "common/variant.h"
@@ -39,11 +40,14 @@ DITFUSE_DEVICE Span settled(Span span) {
   return span;
 }
 
-inline void check_cuda(cudaError_t error) {
-  if (error == cudaSuccess) return;
+// Clears the error in the runtime, so that it is reported once.
+inline CudaError take_error(cudaError_t code) {
   cudaGetLastError();
-  throw std::runtime_error(std::string("ditfuse: CUDA error at launch: ") +
-                           cudaGetErrorString(error));
+  return {code, cudaGetErrorString(code)};
+}
+
+inline void check_cuda(cudaError_t code, const char* task = "launching a kernel") {
+  if (code != cudaSuccess) throw_cuda_error(take_error(code), task);
 }
 
 struct Block {

@@ -18,7 +18,7 @@ struct CudaSupport {
   int64_t lead_bytes = 0;
 };
 
-// Asks the driver about the current device.
+// Asks the driver about the current device. A problem is permanent; any other error is thrown.
 CudaSupport probe_cuda();
 
 }  // namespace ditfuse
