@@ -3,6 +3,7 @@
 // A Program supplies
 //   team<Team>(width)                       its team, on CUDA
 //   pick(row)                               the index's choice for a row
+//   kTakesIndex                             false where that is always 0
 //   differentiate(team, sink, row, pick, with_next)
 //                                           one row's work, which hands its terms to the sink;
 //                                           with_next(f) calls f for the next row, if there is one
@@ -141,16 +142,22 @@ DITFUSE_SHARED void walk_item(const Program& program, const Pass& pass, Team& te
       if (pass.sums[term].target.present()) f(pass.sums[term]);
     }
   };
-  const auto start = static_cast<uint32_t>(walk.starts.offset(walk.segment_of(item)));
-  const auto row_at = [&](uint32_t at) {
+  // Positions count from `start`: through the segment, or through the group's sorted rows.
+  const bool sorted = Program::kTakesIndex && walk.sorted.present();
+  const auto start = sorted ? walk.sorted.bounds[walk.group_of(item)]
+                            : static_cast<uint32_t>(walk.starts.offset(walk.segment_of(item)));
+  const auto in_segment = [&](uint32_t at) {
     return start + static_cast<uint32_t>(walk.steps.offset(at));
   };
-  // The item's first position from here on.
+  const auto row_at = [&](uint32_t at) {
+    return sorted ? static_cast<uint32_t>(walk.sorted.rows[start + at]) : in_segment(at);
+  };
+  // The item's first position from here on, and at least the walk's length if it has none.
   const auto seek = [&](uint32_t at) {
+    // The group's end is read again each time, which spares a register.
+    if (sorted) return at < walk.sorted.bounds[walk.group_of(item) + 1] - start ? at : walk.length;
     for (; walk.by_choice && at < walk.length; at += walk.chunks) {
-      const int pick = program.pick(row_at(at));
-      // An index out of range is negative, and its row goes with the first choice.
-      if ((pick < 0 ? 0 : pick) == walk.choice_of(item)) break;
+      if (Walk::choice_for(program.pick(in_segment(at))) == walk.choice_of(item)) break;
     }
     return at;
   };

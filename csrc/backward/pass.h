@@ -10,6 +10,14 @@ namespace ditfuse {
 // What a row contributes to the gradient of each kind of parameter.
 enum Term : int { kGateTerm, kScaleTerm, kShiftTerm, kWeightTerm, kBiasTerm, kTermCount };
 
+// Row numbers in the order of their segments and choices, and otherwise in their own.
+struct SortedRows {
+  const int64_t* rows = nullptr;
+  const uint32_t* bounds = nullptr;  // group g has the rows from bounds[g] to bounds[g + 1]
+
+  DITFUSE_SHARED bool present() const { return rows != nullptr; }
+};
+
 // The order in which rows are visited. A segment is the rows that one row of a parameter served.
 // It is cut into items, by the index's choice and then into chunks that take its rows in turn. One
 // team sums one item, so no sum depends on timing.
@@ -23,17 +31,28 @@ struct Walk {
   Divisor by_chunks = Divisor::of(1);
   // Of row numbers: row = starts.offset(segment) + steps.offset(position).
   Operand starts, steps;
+  // Without these, an item scans its segment for the rows of its choice.
+  SortedRows sorted;
+
+  // An index out of range is negative, and its row goes with the first choice.
+  static DITFUSE_SHARED int choice_for(int pick) { return pick < 0 ? 0 : pick; }
+
+  // A scan reads the index once for each choice, and a segment's length of it for each row of the
+  // gradient. While either number is small, that costs less than a sort's launches.
+  bool needs_sorting() const {
+    constexpr uint32_t kMostScans = 32;
+    return std::min(choices, length) > kMostScans;
+  }
 
   DITFUSE_SHARED uint32_t items() const { return segments * choices * chunks; }
+  DITFUSE_SHARED uint32_t group_of(uint32_t item) const { return by_chunks.divide(item); }
   DITFUSE_SHARED uint32_t segment_of(uint32_t item) const {
-    return by_choices.divide(by_chunks.divide(item));
+    return by_choices.divide(group_of(item));
   }
   DITFUSE_SHARED int choice_of(uint32_t item) const {
-    return static_cast<int>(by_chunks.divide(item) - segment_of(item) * choices);
+    return static_cast<int>(group_of(item) - segment_of(item) * choices);
   }
-  DITFUSE_SHARED uint32_t chunk_of(uint32_t item) const {
-    return item - by_chunks.divide(item) * chunks;
-  }
+  DITFUSE_SHARED uint32_t chunk_of(uint32_t item) const { return item - group_of(item) * chunks; }
 
   // Shorter chunks would spend more on their partial sums than on their rows.
   int64_t most_chunks() const { return ceil_div(length, 4); }

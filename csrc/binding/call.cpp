@@ -129,7 +129,7 @@ Result Call::result(const char* name, const OptionalTensor& given, const Layout&
 
 Layout Call::scratch(DType dtype, Axes shape) {
   Result scratch = result(dtype, std::move(shape));
-  scratch_.push_back(std::move(scratch.tensor));
+  keep(std::move(scratch.tensor));
   return std::move(scratch.layout);
 }
 

@@ -65,6 +65,8 @@ class Call {
   Layout stream(const View& view);
   // Contiguous, and lasting as long as the Call.
   Layout scratch(DType dtype, Axes shape);
+  // Makes a tensor last as long as the Call.
+  void keep(Tensor tensor) { scratch_.push_back(std::move(tensor)); }
   // With contiguous rows, and lasting as long as the Call.
   Layout copy(const Layout& layout);
   // Of a layout whose last axis holds the columns.

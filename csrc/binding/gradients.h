@@ -5,6 +5,7 @@
 
 #include "backward/totals.h"
 #include "binding/modulation.h"
+#include "binding/sorted_rows.h"
 
 namespace ditfuse {
 
@@ -46,8 +47,8 @@ class Gradients {
 // Deals the parameters' gradients to as few passes as their shapes allow: one, for any model's.
 class Passes {
  public:
-  Passes(Call& call, Gradients& gradients, int64_t rows, int64_t width)
-      : call_(call), gradients_(gradients), rows_(rows), width_(width) {}
+  Passes(Call& call, Gradients& gradients, int64_t rows, int64_t width, const RowIndex& index = {})
+      : call_(call), gradients_(gradients), rows_(rows), width_(width), index_(index) {}
 
   // These do nothing for an operand whose gradient is not wanted.
   void add_vector(Term term, const View& operand);
@@ -55,7 +56,9 @@ class Passes {
 
   template <class Parameters>
   void run(const Parameters& parameters, bool writes_activations) {
-    for (const Planned& planned : plan(writes_activations)) {
+    for (Planned& planned : plan(writes_activations)) {
+      Walk& walk = planned.pass.walk;
+      if (walk.needs_sorting()) walk.sorted = sort_rows(call_, walk, index_);
       call_.run(Backward<Parameters>{parameters, planned.pass, planned.totals});
     }
   }
@@ -99,6 +102,7 @@ class Passes {
   Gradients& gradients_;
   int64_t rows_;
   int64_t width_;
+  RowIndex index_;
   std::vector<Parameter> parameters_;
 };
 

@@ -33,6 +33,7 @@ struct NormBackwardProgram : NormBackward, AnyTeam {
     return packs == 2 ? (kResidual ? 80 : 64) : (kResidual ? 128 : 96);
   }
 
+  static constexpr bool kTakesIndex = true;
   DITFUSE_SHARED int pick(uint32_t row) const { return sum.index.pick(row); }
 
   DITFUSE_ANY_CALLER

@@ -19,7 +19,7 @@ void run(Call& call, const NormArguments& a, CheckedNorm& n, const View& grad_y,
   sum.gate = n.gates.operands(call);
   sum.index = n.rules.index(call);
   const bool writes_activations = gradients.wants(n.x) || gradients.wants(n.residual);
-  Passes passes(call, gradients, n.x.rows(), n.x.width());
+  Passes passes(call, gradients, n.x.rows(), n.x.width(), sum.index);
   passes.add_modulation(kGateTerm, n.gate, n.gate_table, n.rules);
   if (!grad_y.present()) {
     gradients.zero({&n.weight, &n.bias, &n.scale, &n.scale_table, &n.shift, &n.shift_table});

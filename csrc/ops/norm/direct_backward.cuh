@@ -51,6 +51,7 @@ struct DirectNormBackward : AnyTeam {
     return NormBackwardProgram<kResidual>::name() + (kAlike ? "/direct/alike" : "/direct");
   }
 
+  static constexpr bool kTakesIndex = false;
   DITFUSE_DEVICE int pick(uint32_t) const { return 0; }
 
   template <class Team, class Sink, class WithNext>

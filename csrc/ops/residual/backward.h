@@ -58,6 +58,7 @@ struct GatedSumBackwardProgram : GatedSumBackward, AnyTeam {
 
   static constexpr int frozen_registers(int) { return 80; }
 
+  static constexpr bool kTakesIndex = true;
   DITFUSE_SHARED int pick(uint32_t row) const { return index.pick(row); }
 
   DITFUSE_ANY_CALLER

@@ -110,7 +110,7 @@ auto gate_add_backward(Tensor grad, int64_t wanted, Tensor residual, Tensor upda
   op.grad_update = gradients.output(sum.update);
   op.gate = sum.gates.operands(call);
   op.index = sum.rules.index(call);
-  Passes passes(call, gradients, grad_sum.rows(), op.width);
+  Passes passes(call, gradients, grad_sum.rows(), op.width, op.index);
   passes.add_modulation(kGateTerm, sum.gate, sum.table, sum.rules);
   passes.run(op, gradients.wants(sum.update));
   return gradients.take<3>();

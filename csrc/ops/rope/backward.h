@@ -15,6 +15,7 @@ struct RopeBackward : RopeSettings {
   HeadOperand grad;
 
   static std::string name() { return "qk_norm_rope_backward"; }
+  static constexpr bool kTakesIndex = false;
   DITFUSE_SHARED int pick(uint32_t) const { return 0; }
 };
 
