@@ -28,6 +28,9 @@ set(cuda_options --fmad=false -Xcompiler=-Wall,-Wextra -Xptxas=-warn-spills,-war
 if(DITFUSE_SANITIZE)
   list(APPEND host_options -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
+else()
+  # Every op must run in a thread with a 128 KB stack, of which Python and PyTorch take a part.
+  list(APPEND host_options -Wframe-larger-than=24576)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${host_options}>"
                     "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")

@@ -55,7 +55,9 @@ class ScratchStore {
 
   template <class Tile>
   DITFUSE_SHARED void clear(const Tile& tile, const Sum& sum) const {
-    tile.store(span(sum), typename Tile::Values{});
+    typename Tile::Values zeros;
+    tile.each([&](int i) { zeros[i] = 0.0f; });
+    tile.store(span(sum), zeros);
   }
 
   // Replaces each running sum by f(i, sum).

@@ -3,7 +3,9 @@
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 
+#include "common/long_floats.h"
 #include "common/tile.h"
 
 namespace ditfuse {
@@ -14,25 +16,30 @@ void narrow_run(const float* from, const Span& to, int count);
 // Several short tiles fit in L1. A long one holds a model's whole row, which a norm then widens
 // once and not for every sweep.
 inline constexpr int kShortTile = 512;
-inline constexpr int kLongTile = 6144;
+inline constexpr int kLongTile = LongFloats::kSize;
+
+// Aligned, so that no vector straddles two cache lines. A copy ends where the row does.
+struct alignas(64) ShortFloats : Floats<kShortTile> {
+  int count = kShortTile;
+
+  ShortFloats() = default;
+  ShortFloats(const ShortFloats& other) { *this = other; }
+  ShortFloats& operator=(const ShortFloats& other) {
+    count = other.count;
+    std::copy_n(other.values, count, values);
+    return *this;
+  }
+
+  float* data() { return values; }
+  const float* data() const { return values; }
+};
 
 template <int kColumns>
 class CpuTile {
  public:
+  static_assert(kColumns == kShortTile || kColumns == kLongTile);
   static constexpr int kSize = kColumns;
-
-  // Aligned, so that no vector straddles two cache lines. A copy ends where the row does.
-  struct alignas(64) Values : Floats<kSize> {
-    int count = kSize;
-
-    Values() = default;
-    Values(const Values& other) { *this = other; }
-    Values& operator=(const Values& other) {
-      count = other.count;
-      std::copy_n(other.values, count, this->values);
-      return *this;
-    }
-  };
+  using Values = std::conditional_t<kSize == kShortTile, ShortFloats, LongFloats>;
 
   CpuTile(int64_t begin, int64_t width)
       : begin_(begin), count_(static_cast<int>(std::min<int64_t>(width - begin, kSize))) {}
@@ -41,13 +48,13 @@ class CpuTile {
 
   Values fetch(const Span& span) const {
     Values values;
-    values.count = count_;
-    widen_run(span.from(begin_), values.values, count_);
+    if constexpr (kSize == kShortTile) values.count = count_;
+    widen_run(span.from(begin_), values.data(), count_);
     return values;
   }
 
   void store(const Span& span, const Values& values) const {
-    narrow_run(values.values, span.from(begin_), count_);
+    narrow_run(values.data(), span.from(begin_), count_);
   }
 
   void write(const Span& span, const Values& values) const { store(span, values); }

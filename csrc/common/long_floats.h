@@ -1,0 +1,39 @@
+// Room for a long CPU tile's values. It is on the heap, because a few such tiles would overflow the
+// 128 KB stack that some threads have.
+#pragma once
+
+#include <utility>
+
+namespace ditfuse {
+
+// A thread keeps its buffers until it ends, and gets the one that it used last, which is in cache.
+// The attribute tells the compiler that a buffer aliases nothing, as it knows of an array.
+[[gnu::malloc, gnu::returns_nonnull, gnu::assume_aligned(64)]] float* take_buffer();
+void return_buffer(float* buffer) noexcept;
+
+// Indexed like Floats. The values start undefined, even after `{}`.
+class LongFloats {
+ public:
+  static constexpr int kSize = 6144;
+
+  LongFloats() : values_(take_buffer()) {}
+  LongFloats(LongFloats&& other) noexcept : values_(std::exchange(other.values_, nullptr)) {}
+  LongFloats& operator=(LongFloats&& other) noexcept {
+    std::swap(values_, other.values_);
+    return *this;
+  }
+  ~LongFloats() {
+    if (values_) return_buffer(values_);
+  }
+
+  float* data() { return values_; }
+  const float* data() const { return values_; }
+  float& operator[](int i) { return values_[i]; }
+  float operator[](int i) const { return values_[i]; }
+  void forget_widened() {}
+
+ private:
+  float* values_;
+};
+
+}  // namespace ditfuse
