@@ -69,6 +69,18 @@ def direct_backward_calls(make, width, rows=3):
     yield gated_norm(make(2, rows, width), x, make.fp32(width), **affine)
 
 
+def choosing_calls(make, width, choices, tokens):
+    """Each op with an index, which picks from rows that the samples share, own, or both."""
+    x, index = make(2, tokens, width), make.integers(choices, 2, tokens)
+    shared, own = make(choices, width), make.fp32(2, choices, width)
+    yield plain_norm(x, shared, make(1, choices, 1), weight=make(width), index=index)
+    options = {"scale_table": make.fp32(width), "index": index[0].long()}
+    yield gated_norm(make(2, tokens, width), x, shared, own, make(2, choices, width), **options)
+    yield gate_add(make(2, tokens, width), x, own, gate_table=make(width), index=index)
+    # The tokens that a sample's rows serve are not consecutive.
+    yield gate_add(*make(2, 3, 2, tokens, width), own, index=make.integers(choices, 3, 1, tokens))
+
+
 def transposed_calls(make, width, rows=3):
     """Each program of the gated residual, with each of its inputs transposed."""
     dense, transposed = make(2, rows, width), make(2, width, rows).mT
@@ -133,6 +145,9 @@ def every_variant(device):
         # Enough rows that the teams of a backward block add their sums up.
         for packs in (5, 128):
             yield from direct_calls(make, packs * per_pack, rows=1024 // packs + 56)
+        # Enough choices that the backward sorts its rows.
+        for width in (64, 65):
+            yield from choosing_calls(make, width, choices=33, tokens=70)
         for width in (65, 101, 301, 2501, 8195):
             yield from row_calls(make, width)
         for width in (7, 12, 16, 301, 768, 4100, 4104):
