@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import ditfuse
-from ditfuse import _extension
+from ditfuse._core import extension
 from support.call import Maker, assert_same_bits, launches
 from support.cases import CASES, TOKENS, each_case
 from support.oracle import exact
@@ -40,14 +40,14 @@ def test_float64_runs_the_reference(device, name):
 @pytest.fixture
 def uncovered_card(monkeypatch):
     problem = "this build has no kernels for it; reinstall ditfuse with TORCH_CUDA_ARCH_LIST=7.5"
-    monkeypatch.setattr(_extension.native, "cuda_problem", lambda index: problem)
-    monkeypatch.setattr(_extension, "_reported_problems", set())
-    _extension.kernel_devices.clear()
+    monkeypatch.setattr(extension.native, "cuda_problem", lambda index: problem)
+    monkeypatch.setattr(extension, "_reported_problems", set())
+    extension.kernel_devices.clear()
 
 
 def test_an_uncovered_card_warns_once_with_the_cure(uncovered_card):
     with pytest.warns(RuntimeWarning, match="no kernels.*TORCH_CUDA_ARCH_LIST=7.5") as caught:
-        assert all(_extension.device_problem(torch.device("cuda", 0)) for _ in range(3))
+        assert all(extension.device_problem(torch.device("cuda", 0)) for _ in range(3))
     assert len(caught) == 1
 
 
@@ -66,17 +66,17 @@ def test_other_kinds_of_device_are_not_served():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         for kind in ("mps", "xpu"):
-            assert f"no kernels for {kind}" in _extension.device_problem(torch.device(kind))
+            assert f"no kernels for {kind}" in extension.device_problem(torch.device(kind))
 
 
 def test_a_probe_that_runs_out_of_memory_is_tried_again(uncovered_card, monkeypatch):
     card = torch.device("cuda", 0)
     answers = [RuntimeError("ditfuse: out of memory for loading the kernels"), ""]
-    monkeypatch.setattr(_extension.native, "cuda_problem", mock.Mock(side_effect=answers))
-    monkeypatch.setattr(_extension, "kernel_devices", set())
+    monkeypatch.setattr(extension.native, "cuda_problem", mock.Mock(side_effect=answers))
+    monkeypatch.setattr(extension, "kernel_devices", set())
     with pytest.raises(torch.OutOfMemoryError):
-        _extension.device_problem(card)
-    assert _extension.device_problem(card) is None
+        extension.device_problem(card)
+    assert extension.device_problem(card) is None
 
 
 def test_a_machine_with_no_gpu_gets_a_reason():
@@ -116,7 +116,7 @@ def test_dependent_launch_can_be_switched_off(cuda):
 
 
 def test_the_extension_imports_only_stable_pytorch_symbols():
-    listing = ["nm", "--dynamic", "--undefined-only", "--demangle", _extension.native.__file__]
+    listing = ["nm", "--dynamic", "--undefined-only", "--demangle", extension.native.__file__]
     symbols = subprocess.run(listing, capture_output=True, text=True, check=True).stdout
     assert "aoti_torch_empty_strided" in symbols
     # The stable ABI is C; everything unstable is C++, in these namespaces.

@@ -5,7 +5,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import ditfuse
-from ditfuse._recording import is_recording
+from ditfuse._core.torch_private import is_recording
 from support.call import Maker, as_tuple, assert_same_bits
 from support.cases import CASES, TOKENS, differentiable, with_backward, with_out
 from support.gradients import autograd, cotangents_for, native_operands

@@ -1,6 +1,8 @@
 """Fused kernels for everything between the matrix products of diffusion transformers."""
 
-from ditfuse import _extension, nn, reference
+# This comes first, because it checks PyTorch's version before anything relies on it.
+from ditfuse._core import extension as _extension  # isort: skip
+from ditfuse import nn, reference
 from ditfuse.integrations.api import accelerate, explain, restore
 from ditfuse.ops.activation import gelu, gelu_mul, silu_mul
 from ditfuse.ops.norm import fused_norm_scale_shift, fused_scale_residual_norm_scale_shift, rmsnorm

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import ditfuse
-from ditfuse._extension import device_problem, native
+from ditfuse._core.extension import device_problem, native
 
 WIDTH, HEADS, HIDDEN = 1536, 12, 8960  # Wan 2.1 1.3B
 TOKENS = {"cuda": 32760, "cpu": 1560}  # 480p: 81 frames, and one

@@ -1,10 +1,10 @@
 """DTensor sharding rules. `import ditfuse.distributed` registers them.
 
-Every op works on the shards of any axis that it does not reduce or rotate along, with no
-communication. An operand that is broadcast along that axis is replicated, and its gradient partial.
+An op runs with no communication on shards of the axes that its spec names. An operand that is
+broadcast along the sharded axis is replicated, and its gradient is partial.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,52 +12,34 @@ import torch
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
-from ditfuse._backward import Arguments, BackwardOperator
-from ditfuse._operator import OPERATORS, Operator
+from ditfuse._core.backward import BackwardOperator
+from ditfuse._core.broadcasting import Axes
+from ditfuse._core.operator import OPERATORS, Operator
+from ditfuse._core.spec import Arguments, Sharding
 
 Strategy = tuple[list[Placement], list[Placement | None]]
 
-_MODULATIONS = ("gate", "scale", "shift")
-# How many of the first argument's last axes must stay whole; the usual answer is one.
-_WHOLE_AXES = {"qk_norm_rope": 2, "timestep_embedding": 0}
 
-
-def _shardable_axes(op: str, shape: tuple[int, ...]) -> list[int]:
-    count = 1 if op == "patch_rows" else len(shape) - _WHOLE_AXES.get(op, 1)
-    return [axis for axis in range(count) if shape[axis] > 1]
-
-
-def _placement(name: str, arguments: Arguments, rank: int, axis: int) -> Placement | None:
-    """Of one argument, when the activation is sharded along `axis`; None if it cannot be."""
-    shape = arguments[name].shape
-    # For each of the argument's axes, the activation's axis that it runs along.
-    along: list[int | None] = list(range(rank - len(shape), rank))
-    if name == "index":
-        along = list(range(rank - 1 - len(shape), rank - 1))
-    elif name in ("cos", "sin") and len(shape) == 2:
-        along = [rank - 3, None]
-    elif name in _MODULATIONS and arguments["index"] is not None:
-        along[-2] = None
-    elif name.removesuffix("_table") in _MODULATIONS and rank == 3 and len(shape) in (2, 4):
-        if len(shape) == 4 and axis == 1 and shape[1] > 1:  # shards need not end where frames do
-            return None
-        along = [0]
-    if axis in along and shape[along.index(axis)] > 1:
-        return Shard(along.index(axis))
+def _placement(axes: Axes, shape: Sequence[int], axis: int) -> Placement:
+    if axis in axes and shape[axes.index(axis)] > 1:
+        return Shard(axes.index(axis))
     return Replicate()
 
 
 def _forward_placements(
-    op: str, arguments: Arguments
+    sharding: Sharding, call: Arguments
 ) -> Iterator[tuple[Placement, dict[str, Any]]]:
     """The results' placement and the tensor arguments', for each way to run the op."""
-    tensors = [name for name, argument in arguments.items() if hasattr(argument, "placements")]
+    tensors = [name for name, argument in call.items() if hasattr(argument, "placements")]
     yield Replicate(), dict.fromkeys(tensors, Replicate())
-    shape = tuple(arguments[tensors[0]].shape)
-    k = arguments.get("k")
-    for axis in _shardable_axes(op, shape):
-        placements = {name: _placement(name, arguments, len(shape), axis) for name in tensors}
-        if None not in placements.values() and (k is None or k.shape[axis] > 1):
+    shape = tuple(call[tensors[0]].shape)
+    for axis in sharding.axes(call, len(shape)):
+        placements = {
+            name: _placement(axes, call[name].shape, axis)
+            for name in tensors
+            if (axes := sharding.operand_axes(call, name, len(shape), axis)) is not None
+        }
+        if shape[axis] > 1 and len(placements) == len(tensors):
             yield Shard(axis), placements
 
 
@@ -65,27 +47,27 @@ def _results(
     operator: Operator[Any], placement: Placement, arguments: Arguments
 ) -> list[Placement]:
     results = [placement] * operator.result_count
-    if "k" in arguments and arguments["k"] is None:  # an empty tensor stands for it
+    if "k" in arguments and arguments["k"] is None:  # An empty tensor stands for its result.
         results[1] = Replicate()
     return results
 
 
 def _forward(operator: Operator[Any], *given: Any) -> list[Strategy]:
-    arguments = dict(zip(operator.names, operator.with_defaults(given), strict=True))
+    arguments = operator.named(operator.with_defaults(given))
     return [
         (
             _results(operator, result, arguments),
             [inputs.get(name) for name in arguments][: len(given)],
         )
-        for result, inputs in _forward_placements(operator.name, arguments)
+        for result, inputs in _forward_placements(operator.spec.sharding, arguments)
     ]
 
 
 def _backward(operator: BackwardOperator, *given: Any) -> list[Strategy]:
-    gradients, mask, arguments = operator.split(operator.with_defaults(given))
+    gradients, mask, arguments = operator.split(operator.named(operator.with_defaults(given)))
     selected = operator.selected(mask, arguments)
     strategies: list[Strategy] = []
-    for result, inputs in _forward_placements(operator.forward.name, arguments):
+    for result, inputs in _forward_placements(operator.spec.sharding, arguments):
         summed = {
             name: Partial() if result.is_shard() and not p.is_shard() else p
             for name, p in inputs.items()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ditfuse._hooks import has_hooks
+from ditfuse._core.torch_private import has_hooks
 from ditfuse.ops.norm import rmsnorm
 from ditfuse.ops.patch import embeds_patches, patch_embed
 from ditfuse.ops.timestep import timestep_embedding

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ditfuse._core.broadcasting import align, is_per_frame, modulation_axes, rotary_axes
+
 __all__ = [
     "fused_norm_scale_shift",
     "fused_scale_residual_norm_scale_shift",
@@ -60,12 +62,10 @@ def _normalize(
 
 def _spread(operand: Tensor, x: Tensor) -> Tensor:
     """Turns the per-sample and per-frame forms into ones that broadcast against x."""
-    if x.dim() == 3 and operand.dim() == 2:
-        return operand.unsqueeze(1)
-    if x.dim() == 3 and operand.dim() == 4:
+    if is_per_frame(operand.dim(), x.dim()):
         per_frame = x.shape[1] // operand.shape[1] if operand.shape[1] != 0 else 0
         return operand.expand(-1, -1, per_frame, -1).flatten(1, 2)
-    return operand
+    return align(operand, modulation_axes(operand.dim(), x.dim()), x.dim())
 
 
 def _pick(rows: Tensor, index: Tensor, x: Tensor) -> Tensor:
@@ -227,7 +227,7 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, size: int) -
         return channels[..., : size // 2], channels[..., size // 2 :]
 
     def per_channel(table: Tensor) -> tuple[Tensor, Tensor]:
-        table = (table.unsqueeze(1) if table.dim() == 2 else table).to(x.dtype)
+        table = align(table, rotary_axes(table.dim(), x.dim()), x.dim()).to(x.dtype)
         return split(table) if table.shape[-1] == size else (table, table)
 
     a, b = split(x[..., :size])

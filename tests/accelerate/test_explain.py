@@ -11,7 +11,8 @@ from torch import nn
 
 import accelerate
 import ditfuse
-from ditfuse import _C, _extension
+from ditfuse import _C
+from ditfuse._core import extension
 from support.call import Allocations, launches
 from support.small_models import (
     TOWERS,
@@ -58,8 +59,8 @@ def assert_true_report(model, run):
 
 @pytest.fixture
 def unserved(monkeypatch):
-    monkeypatch.setattr(_extension, "_probe", lambda device: "this build has no kernels for it")
-    _extension.kernel_devices.clear()
+    monkeypatch.setattr(extension, "_probe", lambda device: "this build has no kernels for it")
+    extension.kernel_devices.clear()
 
 
 @each_model

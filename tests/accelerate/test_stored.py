@@ -1,5 +1,6 @@
 """A block that each released format pickled, and a program that it exported."""
 
+import pydoc
 import weakref
 from pathlib import Path
 
@@ -52,3 +53,10 @@ def test_a_pickled_block_opens_stock_where_its_fusions_are_gone(folder, monkeypa
 @each_format
 def test_an_exported_program_opens_fused(folder):
     assert_runs_fused(torch.export.load(folder / "block.pt2").module(), folder, "cpu")
+
+
+def test_the_names_that_pickles_hold_are_kept():
+    assert sorted(FUSIONS) == (RELEASED / "fusions.txt").read_text().split()
+    for name in ("fusion.reopen", "fusion.find", "slots.install", "slots.rebuild"):
+        assert callable(pydoc.locate(f"ditfuse.integrations.{name}")), name
+    assert callable(ditfuse.nn._accept_bare_convolution)

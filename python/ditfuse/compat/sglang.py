@@ -5,7 +5,6 @@ from torch import Tensor
 
 import ditfuse
 from ditfuse import fused_norm_scale_shift, fused_scale_residual_norm_scale_shift
-from ditfuse._extension import native
 
 __all__ = [
     "Glm4vVisionPatchEmbed",
@@ -84,14 +83,13 @@ class Glm4vVisionPatchEmbed(ditfuse.nn.PatchEmbed):
 
 
 def _is_supported_rmsnorm_hidden_size(hidden_size: int) -> bool:
-    return hidden_size > 0 and native.plan_row(hidden_size, 2).lanes > 0
+    """SGLang's callers ask before they call `rmsnorm`, which here takes every width."""
+    return hidden_size > 0
 
 
 def _rmsnorm_kernel_class(hidden_size: int) -> str:
-    """SGLang's name for the plan that a row of 16-bit values gets."""
-    plan = native.plan_row(hidden_size, 2)
-    if plan.packs == 0:
-        return "RMSNormKernel"
-    if plan.lanes * plan.packs <= 32:
+    """The name of the kernel that SGLang would pick. It has no bearing on what runs here."""
+    if hidden_size <= 256:
         return "RMSNormWarpKernel"
-    return "RMSNormKernel" if plan.packs % 2 else "RMSNormHalfKernel"
+    is_half = hidden_size == 512 or (hidden_size >= 2048 and hidden_size % 512 == 0)
+    return "RMSNormHalfKernel" if is_half else "RMSNormKernel"

@@ -7,8 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ditfuse._hooks import has_hooks
-from ditfuse._recording import ORDINARY_TENSOR_TYPES
+from ditfuse._core.torch_private import (
+    ORDINARY_TENSOR_TYPES,
+    attribute,
+    constant_while_tracing,
+    has_hooks,
+)
 from ditfuse.integrations.slots import is_wrapped
 from ditfuse.integrations.sources import Source, TorchSource, recognises
 
@@ -57,26 +61,14 @@ def is_plain(tensor: Tensor | None) -> bool:
     return type(tensor) in ORDINARY_TENSOR_TYPES and tensor.dtype in _KERNEL_DTYPES
 
 
-def attribute(module: nn.Module, name: str) -> Any:
-    """`getattr(module, name, None)`, which takes a microsecond to find a parameter or a child."""
-    if name not in module.__dict__:
-        if name in module._parameters:
-            return module._parameters[name]
-        if name in module._modules:
-            return module._modules[name]
-    return getattr(module, name, None)
-
-
 def has_plain_weights(module: nn.Module) -> bool:
     return is_plain(attribute(module, "weight")) and is_plain(attribute(module, "bias"))
 
 
+@constant_while_tracing
 def _reads(cls: Any, setting: str) -> bool:
     """Asks a recognised class's code, because a module may also hold settings that it ignores."""
     return setting in cls.forward.__code__.co_names
-
-
-_reads._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def eps_of(norm: Any) -> Any:

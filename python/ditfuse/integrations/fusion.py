@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from ditfuse._extension import device_problem
-from ditfuse._recording import is_transformed
+from ditfuse._core.extension import device_problem
+from ditfuse._core.torch_private import attribute, is_transformed
 from ditfuse.integrations import slots
-from ditfuse.integrations.formulas import UNUSUAL_WEIGHTS, Formula, attribute, has_plain_weights
+from ditfuse.integrations.formulas import UNUSUAL_WEIGHTS, Formula, has_plain_weights
 from ditfuse.integrations.slots import MARK, Mark
 from ditfuse.integrations.sources import Source, recognises
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ditfuse._autograd import needs_gradient
-from ditfuse._recording import is_recording
+from ditfuse._core.autograd import needs_gradient
+from ditfuse._core.torch_private import addmm_gelu, is_recording
 from ditfuse.integrations.formulas import LINEAR, is_plain
 from ditfuse.integrations.fusion import IN_PRODUCT, note_outcome
 from ditfuse.ops.activation import gelu
@@ -39,14 +39,14 @@ def _are_neighbours(first: Tensor, second: Tensor) -> bool:
 
 def room_for_projections(parts: list[tuple[Any, Tensor]]) -> Tensor | None:
     """An empty `cat([linear(x) for linear, x in parts], 1)`, if `project_into` can fill it."""
-    lead, first = parts[0]
+    first_linear, first = parts[0]
     for linear, x in parts:
         # The rows of one sample's tokens are one matrix.
         if x.shape[0] != 1 or x.dtype != first.dtype or not _is_ours_to_compute(linear, x):
             return None
-        if linear.bias is None or linear.weight.shape[0] != lead.weight.shape[0]:
+        if linear.bias is None or linear.weight.shape[0] != first_linear.weight.shape[0]:
             return None
-    return first.new_empty((1, sum(x.shape[1] for _, x in parts), lead.weight.shape[0]))
+    return first.new_empty((1, sum(x.shape[1] for _, x in parts), first_linear.weight.shape[0]))
 
 
 def project_into(rows: Tensor | None, linear: Any, x: Tensor) -> Tensor:
@@ -88,7 +88,7 @@ def linear_tanh_gelu(module: Any, linear: Any, x: Tensor) -> Tensor:
 
 
 def _with_epilogue(linear: Any, x: Tensor) -> Tensor:
-    rows = torch._addmm_activation(linear.bias, x.flatten(0, -2), linear.weight.mT, use_gelu=True)
+    rows = addmm_gelu(linear.bias, x.flatten(0, -2), linear.weight.mT)
     return rows.view(*x.shape[:-1], rows.shape[-1])
 
 

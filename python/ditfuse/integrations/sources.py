@@ -13,6 +13,8 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
+from ditfuse._core.torch_private import constant_while_tracing
+
 REVIEWED_FILE = Path(__file__).with_name("reviewed.json")
 REVIEWED: dict[str, dict[str, str]] = json.loads(REVIEWED_FILE.read_text())
 """For each Source's name, the digests that were compared with our code, and where each was seen."""
@@ -94,14 +96,11 @@ class _Verdict:
         return matches
 
 
+@constant_while_tracing
 def recognises(name: str, cls: type) -> bool:
     """Asked at every call: a class can be patched, or a pickle opened beside another release."""
     verdict = _verdict(name, cls)
     return verdict is not None and verdict.is_yes()
-
-
-# torch.compile calls it once while tracing; see `serves` in _extension.py.
-recognises._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @functools.lru_cache(maxsize=4096)

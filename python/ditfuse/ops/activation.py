@@ -1,11 +1,19 @@
 """GELU, and the gated activations of SwiGLU and GEGLU."""
 
+from functools import partial
+
 from torch import Tensor
 
 from ditfuse import reference
-from ditfuse._backward import FIRST, BackwardOperator
-from ditfuse._checks import Checks, result_like
-from ditfuse._operator import Operator, OutOperator
+from ditfuse._core.checks import Checks, result_like
+from ditfuse._core.define import define
+from ditfuse._core.spec import (
+    FIRST,
+    Gradient,
+    Sharding,
+    Spec,
+    leading_axes,
+)
 
 
 def _is_tanh(op: str, approximate: str) -> bool:
@@ -18,7 +26,7 @@ def _approximation(tanh: bool) -> str:
     return "tanh" if tanh else "none"
 
 
-def _gated_fake(op: str, a: Tensor, b: Tensor) -> Tensor:
+def _gated_fake(op: str, a: Tensor, b: Tensor, tanh: bool = False) -> Tensor:
     checks = Checks(op, "a", a)
     checks.device("b", b)
     checks.floats(a=a, b=b)
@@ -31,28 +39,42 @@ def _gelu_fake(x: Tensor, tanh: bool) -> Tensor:
     return result_like(x)
 
 
-_silu_mul = Operator("silu_mul", lambda a, b: _gated_fake("silu_mul", a, b), reference.silu_mul)
-_silu_mul_out = OutOperator(_silu_mul)
-_gelu_mul = Operator(
-    "gelu_mul",
-    lambda a, b, tanh: _gated_fake("gelu_mul", a, b),
-    lambda a, b, tanh: reference.gelu_mul(a, b, approximate=_approximation(tanh)),
+_SHARDING = Sharding(leading_axes(whole=1))
+
+_silu_mul = define(
+    Spec(
+        name="silu_mul",
+        fake=partial(_gated_fake, "silu_mul"),
+        reference=reference.silu_mul,
+        sharding=_SHARDING,
+        gradient=Gradient({"a": FIRST, "b": FIRST}),
+    )
 )
-_gelu_mul_out = OutOperator(_gelu_mul)
-_gelu = Operator(
-    "gelu", _gelu_fake, lambda x, tanh: reference.gelu(x, approximate=_approximation(tanh))
+_gelu_mul = define(
+    Spec(
+        name="gelu_mul",
+        fake=partial(_gated_fake, "gelu_mul"),
+        reference=lambda a, b, tanh: reference.gelu_mul(a, b, approximate=_approximation(tanh)),
+        sharding=_SHARDING,
+        gradient=Gradient({"a": FIRST, "b": FIRST}),
+    )
 )
-_gelu_out = OutOperator(_gelu)
-BackwardOperator(_silu_mul, {"a": FIRST, "b": FIRST})
-BackwardOperator(_gelu_mul, {"a": FIRST, "b": FIRST})
-BackwardOperator(_gelu, {"x": FIRST})
+_gelu = define(
+    Spec(
+        name="gelu",
+        fake=_gelu_fake,
+        reference=lambda x, tanh: reference.gelu(x, approximate=_approximation(tanh)),
+        sharding=_SHARDING,
+        gradient=Gradient({"x": FIRST}),
+    )
+)
 
 
 def silu_mul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
     """`silu(a) * b` for tensors of one shape, in a's dtype."""
     if out is None:
         return _silu_mul.call(a, b)
-    _silu_mul_out.call(a, b, out)
+    _silu_mul.out.call(a, b, out)
     return out
 
 
@@ -63,7 +85,7 @@ def gelu_mul(
     tanh = _is_tanh("gelu_mul", approximate)
     if out is None:
         return _gelu_mul.call(a, b, tanh)
-    _gelu_mul_out.call(a, b, tanh, out)
+    _gelu_mul.out.call(a, b, tanh, out)
     return out
 
 
@@ -72,5 +94,5 @@ def gelu(x: Tensor, *, approximate: str = "none", out: Tensor | None = None) -> 
     tanh = _is_tanh("gelu", approximate)
     if out is None:
         return _gelu.call(x, tanh)
-    _gelu_out.call(x, tanh, out)
+    _gelu.out.call(x, tanh, out)
     return out

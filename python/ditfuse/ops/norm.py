@@ -1,14 +1,24 @@
 """RMSNorm and the fused norms."""
 
 from numbers import Real
+from typing import Any
 
 from torch import Tensor
 
 from ditfuse import reference
-from ditfuse._backward import BOTH, FIRST, Arguments, BackwardOperator
-from ditfuse._checks import Checks, result_like
-from ditfuse._operator import Operator, OutOperator
-from ditfuse._options import OutPair, complete_pair, is_rms, norm_name
+from ditfuse._core.checks import Checks, result_like
+from ditfuse._core.define import define
+from ditfuse._core.options import OutPair, complete_pair, is_rms, norm_name
+from ditfuse._core.spec import (
+    BOTH,
+    FIRST,
+    Arguments,
+    Gradient,
+    Sharding,
+    Spec,
+    leading_axes,
+    modulated_axes,
+)
 
 Maybe = Tensor | None
 
@@ -38,45 +48,46 @@ def _rmsnorm_fake(input: Tensor, weight: Maybe, eps: float) -> Tensor:
     return result_like(input)
 
 
-_rmsnorm = Operator(
-    "rmsnorm", _rmsnorm_fake, lambda input, weight, eps: reference.rmsnorm(input, weight, eps=eps)
+_rmsnorm = define(
+    Spec(
+        name="rmsnorm",
+        fake=_rmsnorm_fake,
+        reference=reference.rmsnorm,
+        sharding=Sharding(leading_axes(whole=1)),
+        gradient=Gradient({"input": FIRST, "weight": FIRST}),
+    )
 )
-_rmsnorm_out = OutOperator(_rmsnorm)
-BackwardOperator(_rmsnorm, {"input": FIRST, "weight": FIRST})
 
 
 def rmsnorm(input: Tensor, weight: Maybe = None, *, eps: float = 1e-6, out: Maybe = None) -> Tensor:
     """`input / sqrt(mean(input²) + eps) * weight` over the last axis, in input's dtype."""
     if out is None:
         return _rmsnorm.call(input, weight, eps)
-    _rmsnorm_out.call(input, weight, eps, out)
+    _rmsnorm.out.call(input, weight, eps, out)
     return out
 
 
 def _plain_fake(
-    x: Tensor, weight: Maybe, bias: Maybe, scale: Maybe, shift: Maybe, rms: bool, eps: float,
-    scale_table: Maybe, shift_table: Maybe, index: Maybe,
-) -> Tensor:  # fmt: skip
+    x: Tensor, weight: Maybe, bias: Maybe, rms: bool, eps: float, **modulation: Any
+) -> Tensor:
     checks = _check_norm(_PLAIN, "x", x, weight, None if rms else bias, eps)
-    checks.modulation(
-        index, matrix_per_sample=True, scale=(scale, scale_table), shift=(shift, shift_table)
-    )
+    checks.modulation(modulation, matrix_per_sample=True)
     return result_like(x)
 
 
-def _plain_reference(
-    x: Tensor, weight: Maybe, bias: Maybe, scale: Maybe, shift: Maybe, rms: bool, eps: float,
-    scale_table: Maybe, shift_table: Maybe, index: Maybe,
-) -> Tensor:  # fmt: skip
-    return reference.fused_norm_scale_shift(
-        x, weight, bias, scale, shift, norm_name(rms), eps,
-        scale_table=scale_table, shift_table=shift_table, index=index,
-    )  # fmt: skip
+def _plain_reference(rms: bool, **others: Any) -> Tensor:
+    return reference.fused_norm_scale_shift(norm_type=norm_name(rms), **others)
 
 
-_plain = Operator(_PLAIN, _plain_fake, _plain_reference)
-_plain_out = OutOperator(_plain)
-BackwardOperator(_plain, {"x": FIRST} | _PARAMETERS | _TABLES, ignored=_ignored)
+_plain = define(
+    Spec(
+        name=_PLAIN,
+        fake=_plain_fake,
+        reference=_plain_reference,
+        sharding=Sharding(leading_axes(whole=1), modulated_axes),
+        gradient=Gradient({"x": FIRST} | _PARAMETERS | _TABLES, _ignored),
+    )
+)
 
 
 def fused_norm_scale_shift(
@@ -104,49 +115,41 @@ def fused_norm_scale_shift(
     rms = is_rms(_PLAIN, norm_type)
     if out is None:
         return _plain.call(x, weight, bias, scale, shift, rms, eps, scale_table, shift_table, index)
-    _plain_out.call(x, weight, bias, scale, shift, rms, eps, out, scale_table, shift_table, index)
+    _plain.out.call(x, weight, bias, scale, shift, rms, eps, out, scale_table, shift_table, index)
     return out
 
 
 def _gated_fake(
-    residual: Tensor, x: Tensor, gate: Maybe, weight: Maybe, bias: Maybe, scale: Maybe,
-    shift: Maybe, rms: bool, eps: float, gate_number: float, gate_table: Maybe, scale_table: Maybe,
-    shift_table: Maybe, index: Maybe,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    residual: Tensor, x: Tensor, weight: Maybe, bias: Maybe, rms: bool, eps: float, **others: Any
+) -> tuple[Tensor, Tensor]:
     checks = _check_norm(_GATED, "x", x, weight, None if rms else bias, eps)
     checks.device("residual", residual)
     checks.floats(residual=residual)
     checks.shape("residual", residual, x.shape)
-    if gate_number != 1 and (gate is not None or gate_table is not None):
-        checks.fail(f"gate_number must be 1 beside a gate or gate_table, got {gate_number}")
-    checks.modulation(
-        index,
-        matrix_per_sample=True,
-        gate=(gate, gate_table),
-        scale=(scale, scale_table),
-        shift=(shift, shift_table),
-    )
+    number = others["gate_number"]
+    if number != 1 and (others["gate"] is not None or others["gate_table"] is not None):
+        checks.fail(f"gate_number must be 1 beside a gate or gate_table, got {number}")
+    checks.modulation(others, matrix_per_sample=True)
     return result_like(x), result_like(residual)
 
 
 def _gated_reference(
-    residual: Tensor, x: Tensor, gate: Maybe, weight: Maybe, bias: Maybe, scale: Maybe,
-    shift: Maybe, rms: bool, eps: float, gate_number: float, gate_table: Maybe, scale_table: Maybe,
-    shift_table: Maybe, index: Maybe,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    gate: Maybe, gate_number: float, rms: bool, **others: Any
+) -> tuple[Tensor, Tensor]:
     return reference.fused_scale_residual_norm_scale_shift(
-        residual, x, gate if gate_number == 1 else gate_number, weight, bias, scale, shift,
-        norm_name(rms), eps,
-        gate_table=gate_table, scale_table=scale_table, shift_table=shift_table, index=index,
-    )  # fmt: skip
+        gate=gate if gate_number == 1 else gate_number, norm_type=norm_name(rms), **others
+    )
 
 
-_gated = Operator(_GATED, _gated_fake, _gated_reference)
-_gated_out = OutOperator(_gated)
-BackwardOperator(
-    _gated,
-    {"residual": BOTH, "x": BOTH, "gate": BOTH} | _PARAMETERS | {"gate_table": BOTH} | _TABLES,
-    ignored=_ignored,
+_SUMMANDS = dict.fromkeys(("residual", "x", "gate"), BOTH)
+_gated = define(
+    Spec(
+        name=_GATED,
+        fake=_gated_fake,
+        reference=_gated_reference,
+        sharding=Sharding(leading_axes(whole=1), modulated_axes),
+        gradient=Gradient(_SUMMANDS | _PARAMETERS | {"gate_table": BOTH} | _TABLES, _ignored),
+    )
 )
 
 
@@ -185,5 +188,5 @@ def fused_scale_residual_norm_scale_shift(
     if out is None:
         return _gated.call(*operands, *options)
     out = complete_pair(_GATED, out, x, residual)
-    _gated_out.call(*operands, *out, *options)
+    _gated.out.call(*operands, *out, *options)
     return out  # type: ignore[return-value]

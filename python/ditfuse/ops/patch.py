@@ -7,8 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ditfuse import reference
-from ditfuse._checks import FLOATS, Checks
-from ditfuse._operator import LIBRARY, Operator
+from ditfuse._core.checks import FLOATS, Checks
+from ditfuse._core.define import define
+from ditfuse._core.operator import LIBRARY
+from ditfuse._core.spec import (
+    Sharding,
+    Spec,
+)
 
 
 def _rows_fake(x: Tensor, frames: int, height: int, width: int) -> Tensor:
@@ -31,7 +36,15 @@ def _rows_reference(x: Tensor, frames: int, height: int, width: int) -> Tensor:
     return reference.patch_rows(x, (frames, height, width)[5 - x.dim() :])
 
 
-_rows = Operator("patch_rows", _rows_fake, _rows_reference)
+_rows = define(
+    Spec(
+        name="patch_rows",
+        fake=_rows_fake,
+        reference=_rows_reference,
+        # Shards of space need not end where patches do, which leaves only the batch.
+        sharding=Sharding(lambda call, rank: [0]),
+    )
+)
 
 
 def _are_alike(x: Tensor, other: Tensor) -> bool:

@@ -1,43 +1,53 @@
 """The gated residual."""
 
+from typing import Any
+
 from torch import Tensor
 
 from ditfuse import reference
-from ditfuse._backward import FIRST, Arguments, BackwardOperator
-from ditfuse._checks import Checks, result_like
-from ditfuse._operator import Operator, OutOperator
+from ditfuse._core.checks import Checks, result_like
+from ditfuse._core.define import define
+from ditfuse._core.spec import (
+    FIRST,
+    Arguments,
+    Gradient,
+    Sharding,
+    Spec,
+    leading_axes,
+    modulated_axes,
+)
 
 Maybe = Tensor | None
 
 
-def _fake(residual: Tensor, update: Tensor, gate: Maybe, gate_table: Maybe, index: Maybe) -> Tensor:
+def _fake(residual: Tensor, update: Tensor, **modulation: Any) -> Tensor:
     checks = Checks("residual_gate_add", "residual", residual)
     checks.device("update", update)
     checks.floats(residual=residual, update=update)
     checks.shape("update", update, residual.shape)
-    checks.modulation(index, matrix_per_sample=False, gate=(gate, gate_table))
-    if gate is not None and gate_table is not None and 0 in (gate.dim(), gate_table.dim()):
+    checks.modulation(modulation, matrix_per_sample=False)
+    gate, table = modulation["gate"], modulation["gate_table"]
+    if gate is not None and table is not None and 0 in (gate.dim(), table.dim()):
         checks.fail("gate and gate_table together must each have at least one axis, got []")
     return result_like(residual)
 
 
-def _reference(
-    residual: Tensor, update: Tensor, gate: Maybe, gate_table: Maybe, index: Maybe
-) -> Tensor:
-    return reference.residual_gate_add(residual, update, gate, gate_table=gate_table, index=index)
-
-
-def _unread(arguments: Arguments, wanted: set[str]) -> list[str]:
+def _unread(call: Arguments, wanted: set[str]) -> list[str]:
     return ["residual"] if wanted & {"gate", "gate_table"} else ["residual", "update"]
 
 
-_add = Operator("residual_gate_add", _fake, _reference)
-_add_out = OutOperator(_add)
-BackwardOperator(
-    _add,
-    dict.fromkeys(("update", "gate", "gate_table"), FIRST),
-    unread=_unread,
-    identity="residual",
+_add = define(
+    Spec(
+        name="residual_gate_add",
+        fake=_fake,
+        reference=reference.residual_gate_add,
+        sharding=Sharding(leading_axes(whole=1), modulated_axes),
+        gradient=Gradient(
+            dict.fromkeys(("update", "gate", "gate_table"), FIRST),
+            unread=_unread,
+            identity="residual",
+        ),
+    )
 )
 
 
@@ -57,5 +67,5 @@ def residual_gate_add(
     """
     if out is None:
         return _add.call(residual, update, gate, gate_table, index)
-    _add_out.call(residual, update, gate, out, gate_table, index)
+    _add.out.call(residual, update, gate, out, gate_table, index)
     return out

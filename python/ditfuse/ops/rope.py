@@ -1,12 +1,22 @@
 """QK-norm with rotary embedding."""
 
+from typing import Any
+
 from torch import Tensor
 
 from ditfuse import reference
-from ditfuse._backward import FIRST, SECOND, Arguments, BackwardOperator
-from ditfuse._checks import Checks, broadcasts, result_like, same_shape
-from ditfuse._operator import Operator, OutOperator
-from ditfuse._options import OutPair, complete_pair, is_rms, norm_name
+from ditfuse._core.broadcasting import Axes, fits, rotary_axes, trailing_axes
+from ditfuse._core.checks import Checks, result_like, same_shape
+from ditfuse._core.define import define
+from ditfuse._core.options import OutPair, complete_pair, is_rms, norm_name
+from ditfuse._core.spec import (
+    FIRST,
+    SECOND,
+    Arguments,
+    Gradient,
+    Sharding,
+    Spec,
+)
 
 Maybe = Tensor | None
 
@@ -63,7 +73,7 @@ def _check_tables(
     if sin is not None and not same_shape(sin.shape, own):
         checks.fail(f"sin must have cos's shape {own}, got {list(sin.shape)}")
     full = [*x.shape[:-1], own[-1]]
-    if not broadcasts([own[0], 1, own[1]] if len(own) == 2 else own, full):
+    if not fits(own, rotary_axes(len(own), len(full)), full):
         checks.fail(
             f"cos must be [S, {own[-1]}] or broadcast to {full} "
             f"(one a sample is [B, S, 1, {own[-1]}]), got {own}"
@@ -71,54 +81,62 @@ def _check_tables(
 
 
 def _fake(
-    q: Tensor, k: Maybe, q_weight: Maybe, k_weight: Maybe, cos: Maybe, sin: Maybe, rms: bool | None,
-    interleaved: bool, eps: float, rotary_dim: int | None, q_bias: Maybe, k_bias: Maybe,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    q: Tensor, k: Maybe, cos: Maybe, sin: Maybe, rms: bool | None, **others: Any
+) -> tuple[Tensor, Tensor]:
     checks = Checks(_NAME, "q", q)
     checks.floats(q=q, k=k, cos=cos, sin=sin)
-    checks.eps(eps)
+    checks.eps(others["eps"])
     if (cos is None) != (sin is None):
         given = "sin" if cos is None else "cos"
         checks.fail(f"cos and sin must both be tensors or both be None, got only {given}")
     _check_heads(checks, q, k, rotates=cos is not None)
-    for side, x, weight, bias in (("q", q, q_weight, q_bias), ("k", k, k_weight, k_bias)):
+    for side, x in (("q", q), ("k", k)):
         if x is not None and rms is not None:
-            _check_affine(checks, side, x, weight, bias, rms)
+            _check_affine(checks, side, x, others[f"{side}_weight"], others[f"{side}_bias"], rms)
         if x is not None and cos is not None:
-            _check_tables(checks, x, cos, sin, rotary_dim)
+            _check_tables(checks, x, cos, sin, others["rotary_dim"])
     return result_like(q), q.new_empty(0) if k is None else result_like(k)
 
 
-def _reference(
-    q: Tensor, k: Maybe, q_weight: Maybe, k_weight: Maybe, cos: Maybe, sin: Maybe, rms: bool | None,
-    interleaved: bool, eps: float, rotary_dim: int | None, q_bias: Maybe, k_bias: Maybe,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    q, k = reference.qk_norm_rope(
-        q, k, q_weight, k_weight, cos, sin, norm_type=None if rms is None else norm_name(rms),
-        interleaved=interleaved, eps=eps, rotary_dim=rotary_dim, q_bias=q_bias, k_bias=k_bias,
-    )  # fmt: skip
+def _reference(rms: bool | None, **others: Any) -> tuple[Tensor, Tensor]:
+    q, k = reference.qk_norm_rope(norm_type=None if rms is None else norm_name(rms), **others)
     return q, q.new_empty(0) if k is None else k
 
 
-def _ignored(arguments: Arguments) -> list[str]:
-    sides = "qk" if arguments["rms"] is None else "k" if arguments["k"] is None else ""
+def _ignored(call: Arguments) -> list[str]:
+    sides = "qk" if call["rms"] is None else "k" if call["k"] is None else ""
     return [f"{side}_{parameter}" for side in sides for parameter in ("weight", "bias")]
 
 
-_rope = Operator(_NAME, _fake, _reference)
-_rope_out = OutOperator(_rope)
-BackwardOperator(
-    _rope,
-    {
-        "q": FIRST,
-        "k": SECOND,
-        "q_weight": FIRST,
-        "k_weight": SECOND,
-        "q_bias": FIRST,
-        "k_bias": SECOND,
-    },
-    ignored=_ignored,
-    unread=lambda arguments, wanted: ["q", "k"] if arguments["rms"] is None else [],
+def _shardable_axes(call: Arguments, rank: int) -> list[int]:
+    """The heads stay together, because a norm may span them."""
+    return [axis for axis in range(rank - 2) if call["k"] is None or call["k"].shape[axis] > 1]
+
+
+def _operand_axes(call: Arguments, name: str, rank: int, axis: int) -> Axes:
+    rule = rotary_axes if name in ("cos", "sin") else trailing_axes
+    return rule(len(call[name].shape), rank)
+
+
+_rope = define(
+    Spec(
+        name=_NAME,
+        fake=_fake,
+        reference=_reference,
+        sharding=Sharding(_shardable_axes, _operand_axes),
+        gradient=Gradient(
+            {
+                "q": FIRST,
+                "k": SECOND,
+                "q_weight": FIRST,
+                "k_weight": SECOND,
+                "q_bias": FIRST,
+                "k_bias": SECOND,
+            },
+            _ignored,
+            unread=lambda call, wanted: ["q", "k"] if call["rms"] is None else [],
+        ),
+    )
 )
 
 
@@ -154,5 +172,5 @@ def qk_norm_rope(
         q_out, k_out = _rope.call(*arguments)
         return q_out, None if k is None else k_out
     out = complete_pair(_NAME, out, q, k)
-    _rope_out.call(*arguments, *out)
+    _rope.out.call(*arguments, *out)
     return out  # type: ignore[return-value]

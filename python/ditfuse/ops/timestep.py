@@ -1,19 +1,25 @@
 """The sinusoidal timestep embedding."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ditfuse import reference
-from ditfuse._checks import FLOATS, Checks, is_integer
-from ditfuse._operator import Operator
+from ditfuse._core.checks import FLOATS, Checks, is_integer
+from ditfuse._core.define import define
+from ditfuse._core.spec import (
+    Sharding,
+    Spec,
+    leading_axes,
+)
 
 
 def _fake(
-    t: Tensor, dim: int, flip: bool, shift: float, scale: float, max_period: float,
-    out_dtype: torch.dtype | None,
-) -> Tensor:  # fmt: skip
+    t: Tensor, dim: int, max_period: float, out_dtype: torch.dtype | None, **others: Any
+) -> Tensor:
+    shift = others["downscale_freq_shift"]
     checks = Checks("timestep_embedding", "t", t)
     if t.dtype not in FLOATS and not is_integer(t.dtype):
         checks.fail(f"t must hold integers or floats of 16 bits or more, got {t.dtype}")
@@ -28,16 +34,19 @@ def _fake(
     return t.new_empty((*t.shape, dim), dtype=out_dtype or torch.float32)
 
 
-def _reference(
-    t: Tensor, dim: int, flip: bool, shift: float, scale: float, max_period: float,
-    out_dtype: torch.dtype | None,
-) -> Tensor:  # fmt: skip
-    return reference.timestep_embedding(
-        t, dim, flip, shift, scale, max_period, out_dtype=out_dtype or torch.float32
+def _reference(out_dtype: torch.dtype | None, **others: Any) -> Tensor:
+    return reference.timestep_embedding(out_dtype=out_dtype or torch.float32, **others)
+
+
+_embed = define(
+    Spec(
+        name="timestep_embedding",
+        fake=_fake,
+        reference=_reference,
+        sharding=Sharding(leading_axes(whole=0)),
+        takes_float64=True,
     )
-
-
-_embed = Operator("timestep_embedding", _fake, _reference, float64_is_native=True)
+)
 
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ditfuse._recording import is_recording
+from ditfuse._core.torch_private import attention_stores_scores, is_recording
 from ditfuse.integrations import streams
 from ditfuse.integrations.formulas import LAYER_NORM, RMS_NORM, SILU, TANH_GELU, Formula
 from ditfuse.integrations.fusion import Declined, fuses
@@ -126,7 +125,7 @@ def _batches(
 def _stores_scores(attn: Any, heads: Tensor, dropout: float) -> bool:
     if attn.config._attn_implementation != "sdpa":
         return True
-    return torch._fused_sdp_choice(heads, heads, heads, None, dropout) == SDPBackend.MATH.value
+    return attention_stores_scores(heads, dropout)
 
 
 def _runs_of_equal_length(boundaries: Tensor, tokens: int) -> list[tuple[int, int]]:

@@ -5,14 +5,22 @@ are written so that they add no needless guards on symbolic sizes.
 """
 
 import math
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from ditfuse._extension import native
-from ditfuse._recording import is_transformed
+from ditfuse._core.broadcasting import (
+    choice_axes,
+    fits,
+    index_axes,
+    is_per_frame,
+    is_per_sample,
+    modulation_axes,
+)
+from ditfuse._core.extension import native
+from ditfuse._core.torch_private import is_transformed
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -23,11 +31,6 @@ def is_integer(dtype: torch.dtype) -> bool:
 
 def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
     return len(a) == len(b) and all(x == y for x, y in zip(a, b, strict=True))
-
-
-def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
-    pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(own == 1 or own == full for own, full in pairs)
 
 
 def _has_memory(tensor: Tensor) -> bool:
@@ -49,14 +52,14 @@ def refuse_inference_out(op: str, name: str, out: Tensor) -> None:
 
 
 class Checks:
-    """The checks of one call. `lead` is the argument whose device the others must share."""
+    """The checks of one call. `anchor` is the argument whose device the others must share."""
 
-    def __init__(self, op: str, lead_name: str, lead: Tensor) -> None:
+    def __init__(self, op: str, anchor_name: str, anchor: Tensor) -> None:
         self.op = op
-        self.lead_name = lead_name
-        self.lead = lead
-        if not isinstance(lead, Tensor):
-            self.fail(f"{lead_name} must be a tensor, got {type(lead).__name__}")
+        self.anchor_name = anchor_name
+        self.anchor = anchor
+        if not isinstance(anchor, Tensor):
+            self.fail(f"{anchor_name} must be a tensor, got {type(anchor).__name__}")
 
     def fail(self, message: str) -> NoReturn:
         raise RuntimeError(f"ditfuse.{self.op}: {message}")
@@ -64,9 +67,9 @@ class Checks:
     def device(self, name: str, tensor: Tensor) -> None:
         if not isinstance(tensor, Tensor):
             self.fail(f"{name} must be a tensor, got {type(tensor).__name__}")
-        if tensor.device != self.lead.device:
+        if tensor.device != self.anchor.device:
             self.fail(
-                f"{name} must be on {self.lead_name}'s device, {self.lead.device}, "
+                f"{name} must be on {self.anchor_name}'s device, {self.anchor.device}, "
                 f"got {tensor.device}"
             )
 
@@ -100,16 +103,11 @@ class Checks:
         if any(native.may_overlap(_layout(out), _layout(other)) for other in other_outs):
             self.fail(f"{name} must not overlap the other result, got an overlap")
 
-    def modulation(
-        self,
-        index: Tensor | None,
-        *,
-        matrix_per_sample: bool,
-        **pairs: tuple[Tensor | None, Tensor | None],
-    ) -> None:
-        """Checks each (rows, table) pair against the lead activation and the index."""
-        indexed = []
-        for name, (rows, table) in pairs.items():
+    def modulation(self, call: Mapping[str, Any], *, matrix_per_sample: bool) -> None:
+        """Checks the call's gate, scale and shift, their tables and its index."""
+        index, indexed = call["index"], []
+        for name in (name for name in ("gate", "scale", "shift") if name in call):
+            rows, table = call[name], call[f"{name}_table"]
             self.floats(**{name: rows, f"{name}_table": table})
             if table is not None:
                 self._broadcast(f"{name}_table", table, matrix_per_sample)
@@ -121,43 +119,41 @@ class Checks:
             self._index(index, indexed)
 
     def _broadcast(self, name: str, tensor: Tensor, matrix_per_sample: bool) -> None:
-        shape, own = list(self.lead.shape), list(tensor.shape)
-        wanted = "broadcast to"
-        if len(shape) == 3 and len(own) == 4:
+        shape, own = list(self.anchor.shape), list(tensor.shape)
+        ranks = len(own), len(shape)
+        wanted, is_right = "broadcast to", fits(own, modulation_axes(*ranks), shape)
+        if is_per_frame(*ranks):
             wanted = "be [B, F, 1, D] with F dividing S, for"
             divides = shape[1] == 0 if own[1] == 0 else shape[1] % own[1] == 0
-            fits = own[2] == 1 and divides and broadcasts([own[0], 1, own[3]], shape)
-        elif len(shape) == 3 and len(own) == 2 and own[0] != 1:
+            is_right = is_right and own[2] == 1 and divides
+        elif is_per_sample(*ranks) and own[0] != 1:
+            wanted = "be [B, D], one row a sample, for"
             if not matrix_per_sample:
                 self.fail(
-                    f"{name} of shape {own} is ambiguous beside {self.lead_name} of shape {shape}: "
-                    "pass [B,1,D] for one row a sample or [1,S,D] for one a token"
+                    f"{name} of shape {own} is ambiguous beside {self.anchor_name} of shape "
+                    f"{shape}: pass [B,1,D] for one row a sample or [1,S,D] for one a token"
                 )
-            wanted = "be [B, D], one row a sample, for"
-            fits = broadcasts([own[0], 1, own[1]], shape)
-        else:
-            fits = broadcasts(own, shape)
-        if not fits:
-            self.fail(f"{name} must {wanted} {self.lead_name}'s shape {shape}, got {own}")
+        if not is_right:
+            self.fail(f"{name} must {wanted} {self.anchor_name}'s shape {shape}, got {own}")
 
     def _index(self, index: Tensor, indexed: list[tuple[str, Tensor]]) -> None:
-        shape = list(self.lead.shape)
+        shape = list(self.anchor.shape)
         self.device("index", index)
         if not is_integer(index.dtype):
             self.fail(f"index must hold integers, got {index.dtype}")
         if len(shape) < 2:
-            self.fail(f"index needs {self.lead_name} of shape [..., S, D], got {shape}")
-        if not broadcasts(index.shape, shape[:-1]):
+            self.fail(f"index needs {self.anchor_name} of shape [..., S, D], got {shape}")
+        if not fits(index.shape, index_axes(index.dim(), len(shape)), shape):
             self.fail(f"index must broadcast to the tokens {shape[:-1]}, got {list(index.shape)}")
         if not indexed:
             self.fail("index needs rows to pick from, got only None")
         first_name, first = indexed[0]
         for name, rows in indexed:
             own = list(rows.shape)
-            if len(own) < 2 or not broadcasts([*own[:-2], 1, own[-1]], shape):
+            if len(own) < 2 or not fits(own, choice_axes(len(own), len(shape)), shape):
                 self.fail(
                     f"{name} must be [..., R, D], the rows that index picks from, "
-                    f"for {self.lead_name} of shape {shape}, got {own}"
+                    f"for {self.anchor_name} of shape {shape}, got {own}"
                 )
             if own[-2] != first.shape[-2]:
                 self.fail(

@@ -1,4 +1,4 @@
-"""Loads the compiled extension and knows which devices it serves."""
+"""Loads the compiled extension and knows which devices it has kernels for."""
 
 import warnings
 
@@ -12,8 +12,10 @@ if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST_TORCH:
         f"and found {torch.__version__}"
     )
 
-# After torch, whose libraries it links to, and after the check, which explains a failure better.
+# The extension links to PyTorch's libraries, and the check above explains a mismatch better than
+# the loader would.
 from ditfuse import _C as native  # noqa: E402
+from ditfuse._core.torch_private import constant_while_tracing  # noqa: E402
 
 __all__ = ["device_problem", "kernel_devices", "native", "raise_if_out_of_memory"]
 
@@ -23,6 +25,7 @@ kernel_devices: set[torch.device] = set()
 _reported_problems: set[str] = set()
 
 
+@constant_while_tracing
 def device_problem(device: torch.device) -> str | None:
     """Why no kernel runs on this device, if none does. Warns once where a rebuild would help."""
     if device in kernel_devices or device.type == "meta":
@@ -31,10 +34,6 @@ def device_problem(device: torch.device) -> str | None:
     if problem is None:
         kernel_devices.add(device)
     return problem
-
-
-# torch.compiler.assume_constant_result sets this mark, but importing Dynamo for it takes seconds.
-device_problem._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _probe(device: torch.device) -> str | None:

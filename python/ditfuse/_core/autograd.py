@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ditfuse._core.torch_private import below_autograd
+
 
 def needs_gradient(arguments: Sequence[Any]) -> bool:
     return torch.is_grad_enabled() and any(
@@ -22,11 +24,6 @@ def refuse_gradient(op: str) -> RuntimeError:
 
 def as_tuple(results: Any) -> tuple[Tensor, ...]:
     return results if isinstance(results, tuple) else (results,)
-
-
-def below_autograd(op: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
-        return op(*arguments)
 
 
 class ReferenceGradient(torch.autograd.Function):

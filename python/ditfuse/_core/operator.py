@@ -3,31 +3,36 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _any_requires_grad
-from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
-from ditfuse._autograd import (
+from ditfuse._core.autograd import (
     ReferenceGradient,
     as_tuple,
-    below_autograd,
     needs_gradient,
     refuse_gradient,
 )
-from ditfuse._checks import Checks, refuse_inference_out
-from ditfuse._extension import device_problem, kernel_devices, raise_if_out_of_memory
-from ditfuse._recording import is_recording, is_transformed
+from ditfuse._core.checks import Checks, refuse_inference_out
+from ditfuse._core.extension import device_problem, kernel_devices, raise_if_out_of_memory
+from ditfuse._core.spec import Results, Spec
+from ditfuse._core.torch_private import (
+    FunctionalTensorMode,
+    any_requires_grad,
+    below_autograd,
+    below_version_counting,
+    dispatcher_entry,
+    is_recording,
+    is_transformed,
+    schema_of,
+)
 
 LIBRARY = torch.library.Library("ditfuse", "FRAGMENT")
 
 OPERATORS: list["Operator[Any]"] = []
-
-Results = TypeVar("Results")
 
 
 def _overload(name: str) -> Any:
@@ -35,20 +40,20 @@ def _overload(name: str) -> Any:
 
 
 class _Entry(ABC, Generic[Results]):
-    """One schema, in its public and its private form.
+    """One schema, which the extension registers twice: as `name`, and as `_name` without autograd.
 
     A subclass says how to run it without a kernel: `fake` checks the arguments and allocates the
     results, `reference` computes them, and `autograd` is the layer above the kernel.
     """
 
-    def __init__(self, name: str, float64_is_native: bool) -> None:
+    def __init__(self, name: str, takes_float64: bool) -> None:
         self.public: Callable[..., Results] = _overload(name)
-        self._private = _overload(f"_{name}")._op
-        schema = _overload(name)._schema.arguments
+        self._private = dispatcher_entry(_overload(f"_{name}"))
+        schema = schema_of(self.public).arguments
         self.names = tuple(a.name for a in schema)
         self._defaults = tuple(a.default_value for a in schema)
         self._written = tuple(i for i, a in enumerate(schema) if a.alias_info is not None)
-        self._float64_is_native = float64_is_native
+        self._takes_float64 = takes_float64
         self._function_name = name.removesuffix("_out")
         for registered in (name, f"_{name}"):
             torch.library.register_fake(
@@ -79,7 +84,7 @@ class _Entry(ABC, Generic[Results]):
             if (
                 not is_recording()
                 and getattr(arguments[0], "device", None) in kernel_devices
-                and not (is_grad_enabled() and _any_requires_grad(*arguments))
+                and not (is_grad_enabled() and any_requires_grad(*arguments))
             ):
                 if self._written:
                     return self._write(self._private, arguments)  # type: ignore[no-any-return]
@@ -112,40 +117,37 @@ class _Entry(ABC, Generic[Results]):
             if argument is torch.float64:
                 return False
             is_float64 = isinstance(argument, Tensor) and argument.dtype == torch.float64
-            if is_float64 and not self._float64_is_native:
+            if is_float64 and not self._takes_float64:
                 return False
         return True
 
 
 class Operator(_Entry[Results]):
-    """An op that returns new tensors.
+    """An op that returns new tensors."""
 
-    `fake` checks the arguments and returns empty results; `reference` computes them in plain
-    PyTorch. Both take the schema's arguments.
-    """
+    out: "OutOperator"
 
-    def __init__(
-        self,
-        name: str,
-        fake: Callable[..., Results],
-        reference: Callable[..., Any],
-        *,
-        float64_is_native: bool = False,
-    ) -> None:
-        self.name = name
-        self._fake = fake
-        self.definition = reference
-        self.result_count = len(_overload(name)._schema.returns)
-        # A BackwardOperator puts its kernels here.
+    def __init__(self, spec: Spec[Results]) -> None:
+        self.spec = spec
+        self.name = spec.name
+        self.result_count = len(schema_of(_overload(spec.name)).returns)
+        # `define` replaces this if the op has backward kernels.
         self.differentiate: Callable[..., Any] = self.differentiate_reference
-        super().__init__(name, float64_is_native)
+        super().__init__(spec.name, spec.takes_float64)
         OPERATORS.append(self)
 
+    def named(self, arguments: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self.names, arguments, strict=True))
+
     def fake(self, *arguments: Any) -> Any:
-        return self._fake(*arguments)
+        return self.spec.fake(**self.named(arguments))
+
+    def definition(self, *arguments: Any) -> Any:
+        """The reference, for arguments that have been checked."""
+        return self.spec.reference(**self.named(arguments))
 
     def reference(self, *arguments: Any) -> Any:
-        self._fake(*arguments)
+        self.fake(*arguments)
         return self.definition(*arguments)
 
     def autograd(self, *arguments: Any) -> Any:
@@ -165,7 +167,7 @@ class OutOperator(_Entry[None]):
     def __init__(self, functional: Operator[Any]) -> None:
         name = f"{functional.name}_out"
         self._functional = functional
-        super().__init__(name, float64_is_native=False)
+        super().__init__(name, takes_float64=False)
         LIBRARY.impl(name, self._with_defaults(self._count_version), "ADInplaceOrView")
         # PyTorch's own handling of lazily negated or conjugated views needs the op to return `out`.
         for registered, key in itertools.product((name, f"_{name}"), ("Negative", "Conjugate")):
@@ -185,7 +187,7 @@ class OutOperator(_Entry[None]):
             if out is not None:
                 checks.out(name, out, result, [other for other, _ in pairs])
                 pairs.append((out, result))
-            elif result.dim() != 1 or result.shape[0] != 0:  # not the stand-in for an absent result
+            elif result.dim() != 1 or result.shape[0] != 0:  # An absent result has the shape [0].
                 checks.fail(f"{name} must be a tensor, got None")
         return pairs
 
@@ -217,7 +219,7 @@ class OutOperator(_Entry[None]):
         below_autograd(self.public, arguments)
 
     def _count_version(self, *arguments: Any) -> None:
-        with torch._C._AutoDispatchBelowADInplaceOrView():
+        with below_version_counting():
             self._write(self.public, arguments)
 
     def _write_through_copies(self, *arguments: Any) -> None:

@@ -1,76 +1,58 @@
 """The `<name>_backward` ops, and the autograd layer that calls them."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ditfuse._autograd import ReferenceGradient, as_tuple, below_autograd
-from ditfuse._checks import Checks, result_like
-from ditfuse._extension import raise_if_out_of_memory
-from ditfuse._operator import Operator
-from ditfuse._recording import is_recording, is_transformed
-
-Arguments = Mapping[str, Any]
-
-# The forward results that depend on an operand.
-FIRST: tuple[int, ...] = (0,)
-SECOND: tuple[int, ...] = (1,)
-BOTH = FIRST + SECOND
+from ditfuse._core.autograd import ReferenceGradient, as_tuple
+from ditfuse._core.checks import Checks, result_like
+from ditfuse._core.extension import raise_if_out_of_memory
+from ditfuse._core.operator import Operator
+from ditfuse._core.spec import Arguments, Gradient, Spec
+from ditfuse._core.torch_private import below_autograd, is_recording, is_transformed
 
 
 class BackwardOperator(Operator[Any]):
-    """Takes each result's gradient, the bit mask `wanted`, then the forward op's arguments.
+    """Takes each result's gradient, the bit mask `wanted`, then the forward op's arguments."""
 
-    `operands` names the arguments that it has a result for, in order, each with the forward results
-    that depend on it. `ignored` gives those that a call does not use at all. `unread`, given the
-    call and the names wanted, gives those whose values are not needed, and which are then not
-    saved. The gradient of `identity` is that of the one result.
-    """
-
-    def __init__(
-        self,
-        forward: Operator[Any],
-        operands: Mapping[str, tuple[int, ...]],
-        *,
-        ignored: Callable[[Arguments], Collection[str]] = lambda arguments: (),
-        unread: Callable[[Arguments, set[str]], Collection[str]] = lambda arguments, wanted: (),
-        identity: str | None = None,
-    ) -> None:
-        super().__init__(f"{forward.name}_backward", self._check, self._differentiate_reference)
+    def __init__(self, forward: Operator[Any], gradient: Gradient) -> None:
+        super().__init__(
+            Spec(
+                name=f"{forward.name}_backward",
+                fake=self._check,
+                reference=self._differentiate_reference,
+                sharding=forward.spec.sharding,
+            )
+        )
         self.forward = forward
-        self.operands = operands
-        self._ignored, self._unread, self._identity = ignored, unread, identity
-        self._mask_position = self.names.index("wanted")
-        forward.differentiate = self._record
+        self.gradient = gradient
+        self.operands = gradient.operands
 
-    def split(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], int, dict[str, Any]]:
-        """The incoming gradients, the mask, and the forward op's arguments by name."""
-        at = self._mask_position
-        return arguments[:at], arguments[at], self._named(arguments[at + 1 :])
+    def split(self, call: Arguments) -> tuple[list[Any], int, dict[str, Any]]:
+        """The incoming gradients, the mask, and the forward op's arguments."""
+        incoming = [call[name] for name in self.names[: self.forward.result_count]]
+        return incoming, call["wanted"], {name: call[name] for name in self.forward.names}
 
     def selected(self, mask: int, named: Arguments) -> list[str]:
         """The operands whose results hold a gradient."""
-        ignored = self._ignored(named)
+        ignored = self.gradient.ignored(named)
         return [
             name
             for bit, name in enumerate(self.operands)
             if mask >> bit & 1 and named[name] is not None and name not in ignored
         ]
 
-    def _named(self, arguments: Sequence[Any]) -> dict[str, Any]:
-        return dict(zip(self.forward.names, arguments, strict=True))
-
     def _results(self, found: Mapping[str, Tensor], named: Arguments) -> Any:
-        lead = next(iter(named.values()))
+        anchor = next(iter(named.values()))
         results = tuple(
-            found[name] if name in found else lead.new_empty(0) for name in self.operands
+            found[name] if name in found else anchor.new_empty(0) for name in self.operands
         )
         return results if len(results) > 1 else results[0]
 
-    def _check(self, *arguments: Any) -> Any:
-        gradients, mask, named = self.split(arguments)
+    def _check(self, **call: Any) -> Any:
+        gradients, mask, named = self.split(call)
         results = as_tuple(self.forward.fake(*named.values()))
         checks = Checks(self.name, *next(iter(named.items())))
         for name, gradient, result in zip(self.names, gradients, results, strict=False):
@@ -84,8 +66,8 @@ class BackwardOperator(Operator[Any]):
             checks.fail(f"wanted must have one bit for each result, from 0 to {most}, got {mask}")
         return self._results({n: result_like(named[n]) for n in self.selected(mask, named)}, named)
 
-    def _differentiate_reference(self, *arguments: Any) -> Any:
-        gradients, mask, named = self.split(arguments)
+    def _differentiate_reference(self, **call: Any) -> Any:
+        gradients, mask, named = self.split(call)
 
         def product(varied: dict[str, Tensor]) -> Tensor:
             results = as_tuple(self.forward.reference(*(named | varied).values()))
@@ -96,13 +78,13 @@ class BackwardOperator(Operator[Any]):
         varied = {name: named[name] for name in self.selected(mask, named)}
         return self._results(torch.func.grad(product)(varied) if varied else {}, named)
 
-    def _record(self, *arguments: Any) -> Any:
+    def record(self, *arguments: Any) -> Any:
         """The forward op's autograd layer."""
-        named = self._named(arguments)
+        named = self.forward.named(arguments)
         wanted = {name for name, a in named.items() if isinstance(a, Tensor) and a.requires_grad}
-        if not wanted <= {*self.operands, self._identity}:
+        if not wanted <= {*self.operands, self.gradient.identity}:
             return self.forward.differentiate_reference(*arguments)
-        unread = self._unread(named, wanted)
+        unread = self.gradient.unread(named, wanted)
         kept = [_stand_in(a) if name in unread else a for name, a in named.items()]
         return _KernelGradient.apply(self, kept, *arguments)  # type: ignore[no-untyped-call]
 
@@ -110,7 +92,7 @@ class BackwardOperator(Operator[Any]):
         self, arguments: Sequence[Any], needed: Sequence[bool], incoming: Sequence[Tensor | None]
     ) -> list[Tensor | None]:
         """For each of the forward op's arguments; None where no incoming gradient reaches it."""
-        named, needs = self._named(arguments), self._named(needed)
+        named, needs = self.forward.named(arguments), self.forward.named(needed)
         # The empty tensor that stands for an absent operand's result passes no gradient on.
         incoming = [
             None if named.get(name.removeprefix("grad_"), name) is None else gradient
@@ -121,7 +103,7 @@ class BackwardOperator(Operator[Any]):
             for bit, (name, results) in enumerate(self.operands.items())
             if needs[name] and any(incoming[result] is not None for result in results)
         )
-        found: dict[str | None, Tensor | None] = {self._identity: incoming[0]}
+        found: dict[str | None, Tensor | None] = {self.gradient.identity: incoming[0]}
         selected = self.selected(mask, named)
         if selected:
             op = self.public if is_recording() else self._private
@@ -135,7 +117,7 @@ class BackwardOperator(Operator[Any]):
 
 
 def _stand_in(tensor: Tensor | None) -> Tensor | None:
-    """Has the tensor's shape and dtype, and one element of memory."""
+    """Is saved in place of a tensor whose shape and dtype are needed, but not its values."""
     if tensor is None:
         return None
     element = tensor.new_empty([1] * tensor.dim())

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ditfuse._checks import result_like
+from ditfuse._core.checks import result_like
 
 OutPair = tuple[Tensor | None, Tensor | None]
 

@@ -1,0 +1,118 @@
+"""Every use that the ops and fusions make of PyTorch's private interfaces.
+
+These may change with any release of PyTorch, so they are kept where one review covers them all.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._C import (
+    _any_requires_grad,
+    _are_functorch_transforms_active,
+    _dispatch_tls_is_dispatch_key_included,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.nn.attention import SDPBackend
+from torch.nn.modules import module as module_globals
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+ORDINARY_TENSOR_TYPES = (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
+"""Ordinary tensors, and the types that stand for them while a graph is traced."""
+
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+
+any_requires_grad = _any_requires_grad
+
+
+def is_recording() -> bool:
+    """True under Dynamo, export, `make_fx`, `jit.trace`, dispatch modes and `is_transformed`.
+
+    Eager inference may take shortcuts: the private ops, `out=` buffers, views that join
+    neighbouring slices. A graph that held one would give wrong values or gradients when run again.
+    """
+    return (
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack() > 0
+        or _is_tracing()
+        # This is `is_transformed`, written out because every eager call of an op pays for it.
+        or forward_ad._current_level >= 0
+        or _are_functorch_transforms_active()
+        # Pre-dispatch tracing has a mode stack of its own, and always sets a function mode too.
+        # Function modes alone, such as `with torch.device(...)`, record nothing.
+        or (
+            _is_torch_function_mode_enabled()
+            and _dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+        )
+    )
+
+
+def is_transformed() -> bool:
+    """Whether forward-mode AD or a torch.func transform is on, which only plain ops can serve."""
+    return forward_ad._current_level >= 0 or _are_functorch_transforms_active()
+
+
+def constant_while_tracing(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def schema_of(overload: Any) -> Any:
+    return overload._schema
+
+
+def dispatcher_entry(overload: Any) -> Any:
+    """The C++ function that the overload's Python `__call__` forwards to."""
+    return overload._op
+
+
+def below_autograd(op: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op(*arguments)
+
+
+def below_version_counting() -> Any:
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module_globals._global_forward_hooks
+        or module_globals._global_forward_pre_hooks
+        or module_globals._global_backward_hooks
+        or module_globals._global_backward_pre_hooks
+    )
+
+
+def attribute(module: nn.Module, name: str) -> Any:
+    """`getattr(module, name, None)`, without the microsecond that finding a parameter takes."""
+    if name not in module.__dict__:
+        if name in module._parameters:
+            return module._parameters[name]
+        if name in module._modules:
+            return module._modules[name]
+    return getattr(module, name, None)
+
+
+def addmm_gelu(bias: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """`gelu(bias + a @ b)`. On CUDA, cuBLASLt applies the tanh form in the product's epilogue."""
+    return torch._addmm_activation(bias, a, b, use_gelu=True)
+
+
+def attention_stores_scores(heads: Tensor, dropout: float) -> bool:
+    """Whether SDPA would take its math backend, which holds the whole score matrix in memory."""
+    return torch._fused_sdp_choice(heads, heads, heads, None, dropout) == SDPBackend.MATH.value
