@@ -38,7 +38,7 @@ include_directories(csrc)
 
 # Object libraries, because a static archive would drop the ops' registrations.
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS csrc/*.cpp)
-file(GLOB binding_sources CONFIGURE_DEPENDS csrc/binding/*.cpp csrc/ops/*/*binding.cpp)
+file(GLOB binding_sources CONFIGURE_DEPENDS csrc/binding/*.cpp csrc/ops/*/binding.cpp)
 list(REMOVE_ITEM kernel_sources ${binding_sources})
 list(FILTER binding_sources EXCLUDE REGEX "/module\\.cpp$")
 if(NOT DITFUSE_CPU_ONLY)

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "gather/gather.h"
+#include "engines/gather/gather.h"
 
 namespace ditfuse {
 namespace {
@@ -11,13 +11,13 @@ namespace {
 const View kAbsent;
 
 bool has_dense_rows(const View& view) {
-  return view.width() == 1 || view.axis(-1).step == info(view.dtype).size;
+  return view.width() == 1 || view.axis(-1).stride == info(view.dtype).size;
 }
 
 }  // namespace
 
-Call::Call(const char* op, const char* lead_name, const Tensor& lead)
-    : op_(op), lead_name_(lead_name), device_(Device::of(lead)) {
+Call::Call(const char* op, const char* anchor_name, const Tensor& anchor)
+    : op_(op), anchor_name_(anchor_name), device_(Device::of(anchor)) {
   if (device_.is_cuda()) {
     guard_.emplace(device_.index);
     stream_ = current_stream(device_.index);
@@ -27,7 +27,8 @@ Call::Call(const char* op, const char* lead_name, const Tensor& lead)
 Layout Call::checked_layout(const char* name, const Tensor& tensor) const {
   const Device device = Device::of(tensor);
   if (device.type != device_.type || device.index != device_.index) {
-    fail(name, " must be on ", lead_name_, "'s device, ", device_.name(), ", got ", device.name());
+    fail(name, " must be on ", anchor_name_, "'s device, ", device_.name(), ", got ",
+         device.name());
   }
   Layout layout = layout_of(tensor);
   if (layout.dtype != DType::kOther && !storage_holds(tensor, layout)) {
@@ -37,7 +38,7 @@ Layout Call::checked_layout(const char* name, const Tensor& tensor) const {
 }
 
 const View& Call::input(const char* name, const Tensor& tensor) {
-  return inputs_.at(input_count_++) = View{checked_layout(name, tensor), name};
+  return inputs_.emplace_back(View{checked_layout(name, tensor), name});
 }
 
 const View& Call::floats(const char* name, const Tensor& tensor) {
@@ -115,11 +116,10 @@ Result Call::result(const char* name, const OptionalTensor& given, const Layout&
   }
   given_results_.push_back({layout, name});
 
-  const bool clashes =
-      std::any_of(inputs_.begin(), inputs_.begin() + input_count_, [&](const View& input) {
-        const bool replaceable = std::count(replaces.begin(), replaces.end(), &input) > 0;
-        return !(replaceable && same_elements(layout, input)) && may_overlap(layout, input);
-      });
+  const bool clashes = std::any_of(inputs_.begin(), inputs_.end(), [&](const View& input) {
+    const bool replaceable = std::count(replaces.begin(), replaces.end(), &input) > 0;
+    return !(replaceable && same_elements(layout, input)) && may_overlap(layout, input);
+  });
   const bool addressable = layout.rows() > kMaxRows || layout.empty() || as_operand(layout);
   if (!clashes && addressable) return {*given, std::move(layout), false};
   Layout staged = scratch_like(layout);
@@ -133,11 +133,12 @@ Layout Call::scratch(DType dtype, Axes shape) {
   return std::move(scratch.layout);
 }
 
-// Whether a copy is needed can depend on the row count, so the copy inherits the limits that chose
-// the original's kernel, and with it the order of a reduction.
+// The copy keeps the original's alignment, even if its own is better. Alignment selects the kernel,
+// and so the order of a reduction. Whether a copy is needed can depend on the number of rows, and a
+// row's bits must not.
 Layout Call::scratch_like(const Layout& layout) {
   Layout copy = scratch(layout.dtype, layout.axes);
-  const bool dense = layout.axes.empty() || layout.axis(-1).step == info(layout.dtype).size;
+  const bool dense = layout.axes.empty() || layout.axis(-1).stride == info(layout.dtype).size;
   copy.alignment = dense ? std::min(copy.alignment, layout.alignment) : 1;
   return copy;
 }
@@ -147,22 +148,22 @@ Layout Call::gather(const Layout& source, Layout target) const {
   return target;
 }
 
-Layout Call::stream(const View& view, Result& scratch) {
+Layout Call::make_dense(const View& view, Result& scratch) {
   if (has_dense_rows(view) || !scratch.spare || scratch.layout.dtype != view.dtype) {
-    return stream(view);
+    return make_dense(view);
   }
   scratch.spare = false;
   return gather(view, scratch.layout);
 }
 
-Layout Call::stream(const View& view) {
+Layout Call::make_dense(const View& view) {
   if (has_dense_rows(view)) return view;
   return gather(view, scratch(view.dtype, view.axes));
 }
 
 Layout Call::copy(const Layout& layout) {
   Layout source = layout;
-  const bool repeats = layout.axis(-1).step == 0;
+  const bool repeats = layout.axis(-1).stride == 0;
   if (repeats) source.axes.back().size = 1;
   Layout copy = gather(source, scratch_like(source));
   if (repeats) copy.axes.back() = layout.axes.back();
@@ -170,7 +171,7 @@ Layout Call::copy(const Layout& layout) {
 }
 
 Operand Call::operand(const Layout& layout) {
-  if (const auto direct = as_operand(layout)) return *direct;
+  if (const auto in_place = as_operand(layout)) return *in_place;
   return *as_operand(copy(layout));
 }
 

@@ -1,13 +1,14 @@
-// One call of an op. A binding takes three steps, in this order, and so inherits the rules that
-// hold for every op:
-//   1. input(), floats(), ... and result() check the arguments; nothing has been written yet.
-//   2. stream() and operand() make operands, copying the rare layout that kernels cannot address.
+// One call of an op. A binding goes through three steps, in this order, which gives every op the
+// same checks, error texts and handling of overlaps:
+//   1. floats(), integers(), ... and then result() check the arguments. Nothing is written yet.
+//   2. make_dense() and operand() turn layouts into operands, and copy those few that the kernels
+//      cannot address or would read slowly.
 //   3. run() launches on the tensors' device and its current stream.
 #pragma once
 
 #include <torch/csrc/stable/accelerator.h>
 
-#include <array>
+#include <deque>
 #include <initializer_list>
 #include <sstream>
 #include <utility>
@@ -20,13 +21,13 @@ namespace ditfuse {
 struct Result {
   Tensor tensor;  // what the caller gets
   Layout layout;  // where the kernel writes
-  bool spare;     // new and unused, so it can hold a copy of an input until the kernel runs
+  bool spare;     // newly allocated, so it can hold a copy of an input until the kernel runs
 };
 
 class Call {
  public:
-  // `lead` names the argument whose device the others must share.
-  Call(const char* op, const char* lead_name, const Tensor& lead);
+  // `anchor` is the argument whose device all the others must be on.
+  Call(const char* op, const char* anchor_name, const Tensor& anchor);
 
   template <class... Parts>
   [[noreturn]] void fail(const Parts&... parts) const {
@@ -38,14 +39,15 @@ class Call {
 
   const Device& device() const { return device_; }
 
-  // Of any dtype that a DType names. The references last as long as the Call.
+  // Checks an input of any dtype. The references that these functions return last as long as the
+  // Call, and an argument that is None gives a View that is not present().
   const View& input(const char* name, const Tensor& tensor);
-  // float16, bfloat16 or float32.
+  // These also require float16, bfloat16 or float32, or any integer type.
   const View& floats(const char* name, const Tensor& tensor);
   const View& floats(const char* name, const OptionalTensor& tensor);
   const View& integers(const char* name, const OptionalTensor& tensor);
 
-  // An incoming gradient, which has the shape of the result that it is for.
+  // An incoming gradient, which must have the shape of `like`.
   const View& gradient(const char* name, const OptionalTensor& tensor, const View& like);
 
   void require_same_shape(const View& view, const View& like) const;
@@ -53,23 +55,27 @@ class Call {
   void require_rows(const char* name, int64_t rows) const;
   void require_eps(double eps) const;
 
-  // Checks `given`, or allocates when there is none. Call it after all the inputs. The kernel may
-  // overwrite the very elements of an input in `replaces`; any other overlap goes through a copy.
+  // Checks the caller's `out` tensor, or allocates one if none is given. Call it after all the
+  // inputs have been checked. `replaces` lists the inputs that the kernel can overwrite in place,
+  // element for element. With any other overlap, the kernel writes to a temporary that run() copies
+  // out.
   Result result(const char* name, const OptionalTensor& given, const Layout& like,
                 std::initializer_list<const View*> replaces = {});
   Result result(DType dtype, Axes shape);
 
-  // An activation with neighbouring columns next to each other in memory: the view itself, or a
-  // copy, made in `scratch` if that is spare. The kernel must allow `scratch` to replace the view.
-  Layout stream(const View& view, Result& scratch);
-  Layout stream(const View& view);
-  // Contiguous, and lasting as long as the Call.
+  // Returns the view if its columns are contiguous, and otherwise a contiguous copy. To save memory
+  // the copy goes into `scratch` if that is spare, so the kernel must be able to overwrite this
+  // input in place with that result.
+  Layout make_dense(const View& view, Result& scratch);
+  Layout make_dense(const View& view);
+  // Allocates contiguous memory that lasts as long as the Call.
   Layout scratch(DType dtype, Axes shape);
   // Makes a tensor last as long as the Call.
   void keep(Tensor tensor) { scratch_.push_back(std::move(tensor)); }
-  // With contiguous rows, and lasting as long as the Call.
+  // Copies a layout into scratch memory. A value that is broadcast along the columns is copied
+  // once.
   Layout copy(const Layout& layout);
-  // Of a layout whose last axis holds the columns.
+  // The last axis becomes the columns. A layout with too many outer strides is copied first.
   Operand operand(const Layout& layout);
   Operand operand(const View& view) {
     return view.present() ? operand(static_cast<const Layout&>(view)) : Operand{};
@@ -95,15 +101,12 @@ class Call {
   Layout gather(const Layout& source, Layout target) const;
   void copy_out() const;
 
-  static constexpr int kMaxInputs = 13;
-
   const char* op_;
-  const char* lead_name_;
+  const char* anchor_name_;
   Device device_;
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
   Stream stream_{};
-  std::array<View, kMaxInputs> inputs_;
-  int input_count_ = 0;
+  std::deque<View> inputs_;  // a deque, because growing it must not move the Views handed out
   std::vector<View> given_results_;
   std::vector<Tensor> scratch_;
   std::vector<std::pair<Tensor, Tensor>> copies_out_;  // target, source

@@ -6,17 +6,18 @@ Modulation ModulationLayouts::operands(Call& call) const {
   Modulation modulation;
   if (table) modulation.table = call.operand(*table);
   if (!rows || choices.size == 0) return modulation;
-  modulation.pick_step = choices.step;
+  modulation.choice_stride = choices.stride;
   if (choices.size == 1 || as_operand(*rows)) {
     modulation.rows = call.operand(*rows);
     return modulation;
   }
-  // The copy that Call::operand would make holds the first choice alone.
+  // The layout needs a copy, and the one that Call::operand makes would hold only choice 0. So copy
+  // it with the choices in place of the broadcast token axis, and then put that axis back.
   const int64_t token_axis = rows->rank() - 2;
   Layout all = *rows;
   all.axes[token_axis] = choices;
   all = call.copy(all);
-  modulation.pick_step = all.axes[token_axis].step;
+  modulation.choice_stride = all.axes[token_axis].stride;
   all.axes[token_axis] = rows->axes[token_axis];
   modulation.rows = call.operand(all);
   return modulation;
@@ -59,9 +60,7 @@ Layout ModulationRules::broadcast(const View& view) const {
                  activation_.name, " of shape ", shape_text(shape),
                  ": pass [B,1,D] for one row a sample or [1,S,D] for one a token");
     }
-    Layout per_sample = view;
-    per_sample.axes.insert(per_sample.axes.begin() + 1, {1, 0});
-    result = broadcast_to(per_sample, shape);
+    result = broadcast_to(view.with_unit_axis(1), shape);
     if (!result) {
       call_.fail(view.name, " of two axes must be [B, D], one row a sample of ", activation_.name,
                  " of shape ", shape_text(shape), ", got ", shape_text(view.axes));

@@ -1,14 +1,16 @@
-// The shapes that a gate, scale or shift may have beside an activation.
+// The broadcast rules of a gate, scale or shift, which forward and backward ops share.
 #pragma once
 
 #include "binding/call.h"
-#include "common/modulation.h"
+#include "ops/stages.h"
 
 namespace ditfuse {
 
-// What a 2-D operand means beside a [B, S, D] activation.
+// What a 2-D operand means beside a [B, S, D] activation: [B, D], or an error because it could be
+// either that or [S, D].
 enum class Matrix { kPerSample, kAmbiguous };
 
+// A modulation's tensors, broadcast over the activation. With an index, `rows` is choice 0.
 struct ModulationLayouts {
   std::optional<Layout> rows;
   Axis choices{1, 0};  // the axis that the index picks along

@@ -4,14 +4,14 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "backward/plan.h"
 #include "binding/runtime.h"
 #include "common/cpu.h"
 #include "common/cuda_errors.h"
 #include "common/layout.h"
 #include "common/variant.h"
-#include "map/plan.h"
-#include "row/plan.h"
+#include "engines/backward/plan.h"
+#include "engines/elementwise/plan.h"
+#include "engines/row/plan.h"
 
 namespace py = pybind11;
 using namespace ditfuse;
@@ -39,20 +39,20 @@ PYBIND11_MODULE(_C, m) {
   m.attr("cpu_instructions") = cpu_has_avx2() ? "AVX2" : "baseline";
 
   py::class_<RowPlan>(m, "RowPlan")
-      .def_readonly("lanes", &RowPlan::lanes)
-      .def_readonly("packs", &RowPlan::packs)
-      .def_readonly("group", &RowPlan::group)
-      .def_readonly("elements", &RowPlan::elements);
+      .def_readonly("threads_per_row", &RowPlan::threads_per_row)
+      .def_readonly("vectors_per_thread", &RowPlan::vectors_per_thread)
+      .def_readonly("group_size", &RowPlan::group_size)
+      .def_readonly("elements_per_thread", &RowPlan::elements_per_thread);
   m.def("plan_row", &plan_row, py::arg("width"), py::arg("element_size"),
         py::arg("packable") = true, py::arg("dense") = true);
 
-  m.def("plan_walk", &plan_walk, py::arg("width"), py::arg("element_size"),
+  m.def("plan_backward", &plan_backward, py::arg("width"), py::arg("element_size"),
         py::arg("packable") = true);
 
-  py::class_<MapPlan>(m, "MapPlan")
-      .def_readonly("segments", &MapPlan::segments)
-      .def_readonly("lanes", &MapPlan::lanes);
-  m.def("plan_map", &plan_map, py::arg("width"), py::arg("elements_per_thread"));
+  py::class_<ElementwisePlan>(m, "MapPlan")
+      .def_readonly("segments", &ElementwisePlan::segments)
+      .def_readonly("threads_per_row", &ElementwisePlan::threads_per_row);
+  m.def("plan_elementwise", &plan_elementwise, py::arg("width"), py::arg("elements_per_thread"));
 
   py::class_<Layout>(m, "Layout").def(py::init(&make_layout));
   m.def("may_overlap", &may_overlap);

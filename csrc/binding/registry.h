@@ -1,4 +1,5 @@
-// Registers a family's ops. Each gets a private twin, `_name`, with no autograd layer on top.
+// Registers a family's ops. Each is registered twice: as `name`, to which Python adds autograd, and
+// as `_name`, without it, for calls that need no gradient and should not pay for that layer.
 #pragma once
 
 #include <torch/csrc/stable/library.h>

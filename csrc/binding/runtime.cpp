@@ -36,6 +36,14 @@ CudaSupport probe([[maybe_unused]] int device) {
 #endif
 }
 
+// Gives the CPU kernels PyTorch's intra-op threads when the extension loads.
+[[maybe_unused]] const bool kPoolInstalled = [] {
+  thread_pool = [](int64_t count, int64_t grain, RangeFunction work, void* context) {
+    TORCH_ERROR_CODE_CHECK(torch_parallel_for(0, count, grain, work, context));
+  };
+  return true;
+}();
+
 }  // namespace
 
 const CudaSupport& cuda_support(int device) {
@@ -44,7 +52,7 @@ const CudaSupport& cuda_support(int device) {
   static std::array<std::atomic<const CudaSupport*>, kMaxDevices> verdicts{};
   const CudaSupport* known = verdicts.at(device).load(std::memory_order_acquire);
   if (known) return *known;
-  // Threads that probe at once find the same, and the first one's verdict is kept.
+  // Threads that probe at the same time get the same answer, and the first to finish stores it.
   auto found = std::make_unique<const CudaSupport>(probe(device));
   return verdicts[device].compare_exchange_strong(known, found.get()) ? *found.release() : *known;
 }
@@ -54,12 +62,7 @@ Stream current_stream(int device) {
   if (!support.problem.empty()) throw std::runtime_error("ditfuse: " + support.problem);
   void* handle = nullptr;
   TORCH_ERROR_CODE_CHECK(stream_getter()(device, &handle));
-  return {handle, support.overlaps_launches, support.lead_bytes};
-}
-
-void run_on_threads(int64_t count, int64_t grain, void (*work)(int64_t, int64_t, void*),
-                    void* context) {
-  TORCH_ERROR_CODE_CHECK(torch_parallel_for(0, count, grain, work, context));
+  return {handle, support.overlaps_launches, support.prefetch_bytes};
 }
 
 }  // namespace ditfuse

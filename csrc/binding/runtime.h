@@ -1,11 +1,12 @@
-// The state of a CUDA device, for the bindings and the Python module alike. No PyTorch headers.
+// The state of a CUDA device. module.cpp includes this too, so it must not include PyTorch's
+// headers.
 #pragma once
 
 #include "common/stream.h"
 
 namespace ditfuse {
 
-// Remembered for each device. An error that may pass is thrown, and the next call asks again.
+// Cached for each device. A temporary error is thrown and not cached, so the next call tries again.
 const CudaSupport& cuda_support(int device);
 
 // The current stream; throws when this build cannot run on the device.

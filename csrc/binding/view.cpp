@@ -45,7 +45,8 @@ Layout layout_of(const Tensor& tensor) {
   const auto strides = tensor.strides();
   Axes axes(sizes.size());
   for (size_t i = 0; i < axes.size(); ++i) axes[i] = {sizes[i], strides[i] * info(dtype).size};
-  // The const pointer leaves a copy-on-write tensor shared; Call::result asks for the other.
+  // const_data_ptr, because asking for the mutable pointer would copy a copy-on-write tensor. Only
+  // Call::result does that.
   auto* const data = static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()));
   return Layout::of(data, dtype, std::move(axes));
 }
@@ -65,7 +66,7 @@ OptionalTensor allocate(const Device& device, const Layout& contiguous) {
   int64_t* const strides = sizes + rank;
   for (int64_t i = 0; i < rank; ++i) {
     sizes[i] = contiguous.axes[i].size;
-    strides[i] = contiguous.axes[i].step / info(contiguous.dtype).size;
+    strides[i] = contiguous.axes[i].stride / info(contiguous.dtype).size;
   }
   AtenTensorHandle handle = nullptr;
   const int32_t code = dtype_codes()[static_cast<size_t>(contiguous.dtype)];

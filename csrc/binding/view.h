@@ -1,4 +1,4 @@
-// Tensors as named layouts.
+// Converts between PyTorch's tensors and Layouts. A View is the layout of a named argument.
 #pragma once
 
 #include <torch/csrc/stable/tensor.h>

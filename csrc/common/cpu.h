@@ -8,9 +8,14 @@
 
 namespace ditfuse {
 
-// PyTorch's intra-op thread pool; binding/runtime.cpp defines it.
-void run_on_threads(int64_t count, int64_t grain, void (*work)(int64_t, int64_t, void*),
-                    void* context);
+// Calls work(begin, end, context) for ranges that cover [0, count), each of about `grain` or more.
+using RangeFunction = void (*)(int64_t begin, int64_t end, void* context);
+using ThreadPool = void (*)(int64_t count, int64_t grain, RangeFunction work, void* context);
+
+// Runs on the calling thread until the program that embeds the kernels installs a pool of its own.
+inline ThreadPool thread_pool = [](int64_t count, int64_t, RangeFunction work, void* context) {
+  work(0, count, context);
+};
 
 // ATEN_CPU_CAPABILITY=default turns AVX2 off here as it does in PyTorch.
 inline bool cpu_has_avx2() {
@@ -26,7 +31,8 @@ inline bool cpu_has_avx2() {
 #endif
 }
 
-// Compiles f, with all that it calls, once for AVX2 and once for any processor. Both round alike.
+// `flatten` inlines f and everything it calls, so f is compiled twice: for AVX2 and for any
+// processor. Both versions give the same bits, because the source spells out every FMA.
 template <class F>
 [[gnu::flatten, gnu::noinline]] void with_baseline(const F& f) {
   f();
@@ -47,16 +53,17 @@ void with_best_instructions(const F& f) {
   with_baseline(f);
 }
 
-// Calls f(item) for `count` items of about `elements` elements each.
+// Calls f(item) for `count` items in parallel. `elements` estimates the work in one item, so that a
+// small job stays on one thread.
 template <class F>
 void parallel_for(int64_t count, int64_t elements, F f) {
-  constexpr int64_t kElementsWorthAThread = 16384;
+  constexpr int64_t kMinElementsPerThread = 16384;
   const auto work = [](int64_t begin, int64_t end, void* context) {
     with_best_instructions([&] {
       for (int64_t item = begin; item < end; ++item) (*static_cast<const F*>(context))(item);
     });
   };
-  run_on_threads(count, std::max<int64_t>(kElementsWorthAThread / elements, 1), work, &f);
+  thread_pool(count, std::max<int64_t>(kMinElementsPerThread / elements, 1), work, &f);
 }
 
 }  // namespace ditfuse

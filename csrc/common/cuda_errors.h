@@ -5,7 +5,8 @@
 
 namespace ditfuse {
 
-// The values of cudaError_t that have a meaning of their own. probe.cu checks them.
+// The values of cudaError_t that get a message of their own. probe.cu checks the numbers against
+// CUDA's.
 enum CudaErrorCode : int {
   kMemoryAllocation = 2,
   kInsufficientDriver = 35,
@@ -29,13 +30,14 @@ struct Card {
 
 inline constexpr const char* kLoadingKernels = "loading the kernels";
 
-// `task` says what was being done, as kLoadingKernels does.
+// `task` completes the sentence "CUDA error while ...".
 [[noreturn]] void throw_cuda_error(const CudaError& error, const char* task);
 
-// Whether the error says that the card has no code to run, for which the cure names the card.
+// Whether the error means that this build has no machine code or usable PTX for the card.
 bool lacks_code(const CudaError& error);
 
-// Why this build will never load on the card, with the cure. An error that may pass is thrown.
+// A message that says why this build cannot run on the card and how to fix that. Throws instead if
+// the error may be temporary, such as running out of memory.
 std::string permanent_problem(const CudaError& error, const Card& card, int toolkit_major);
 
 }  // namespace ditfuse

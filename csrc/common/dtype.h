@@ -4,6 +4,8 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <stdexcept>
+#include <string>
 #include <type_traits>
 
 #include "common/macros.h"
@@ -41,13 +43,30 @@ inline DTypeInfo info(DType dtype) {
       {"float16", 2}, {"bfloat16", 2}, {"float32", 4},      {"float64", 8}, {"int8", 1},
       {"uint8", 1},   {"int16", 2},    {"uint16", 2},       {"int32", 4},   {"uint32", 4},
       {"int64", 8},   {"uint64", 8},   {"another dtype", 1}};
+  static_assert(sizeof kInfo / sizeof *kInfo == static_cast<int>(DType::kOther) + 1);
   return kInfo[static_cast<int>(dtype)];
 }
 
-DITFUSE_SHARED int float_size(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
-
-inline bool is_kernel_float(DType dtype) { return dtype <= DType::kFloat32; }
+// The three types that kernels convert to and from float32.
+DITFUSE_HOST_DEVICE bool is_kernel_float(DType dtype) { return dtype <= DType::kFloat32; }
 inline bool is_integer(DType dtype) { return dtype >= DType::kInt8 && dtype <= DType::kUInt64; }
+
+[[noreturn, gnu::noinline]] inline void refuse_dtype(DType dtype) {
+  throw std::logic_error(std::string("ditfuse: no kernel handles ") + info(dtype).name);
+}
+
+// Throws on the host. Device code skips the test, which would cost instructions in every tile; the
+// launchers have made it already, in `packable`.
+DITFUSE_HOST_DEVICE void require_kernel_float([[maybe_unused]] DType dtype) {
+#ifndef __CUDA_ARCH__
+  if (!is_kernel_float(dtype)) refuse_dtype(dtype);
+#endif
+}
+
+DITFUSE_HOST_DEVICE int float_size(DType dtype) {
+  require_kernel_float(dtype);
+  return dtype == DType::kFloat32 ? 4 : 2;
+}
 
 // PyTorch's type promotion among float16, bfloat16 and float32.
 inline DType promote(DType a, DType b) { return a == b ? a : DType::kFloat32; }
@@ -60,15 +79,24 @@ struct BFloat16 {
   uint16_t bits;
 };
 
+// The primary template has no definition, so a type that is not listed here does not compile.
 template <class T>
-inline constexpr DType kDTypeOf = std::is_same_v<T, Half>       ? DType::kFloat16
-                                  : std::is_same_v<T, BFloat16> ? DType::kBFloat16
-                                                                : DType::kFloat32;
+struct DTypeOf;
+template <>
+struct DTypeOf<Half> : std::integral_constant<DType, DType::kFloat16> {};
+template <>
+struct DTypeOf<BFloat16> : std::integral_constant<DType, DType::kBFloat16> {};
+template <>
+struct DTypeOf<float> : std::integral_constant<DType, DType::kFloat32> {};
+
+template <class T>
+inline constexpr DType kDTypeOf = DTypeOf<T>::value;
 
 // Calls f with a value of the C++ type that stores a float16, bfloat16 or float32.
-DITFUSE_ANY_CALLER
+DITFUSE_NO_EXEC_CHECK
 template <class F>
-DITFUSE_SHARED void with_float_type(DType dtype, F&& f) {
+DITFUSE_HOST_DEVICE void with_float_type(DType dtype, F&& f) {
+  require_kernel_float(dtype);
   if (dtype == DType::kFloat32) {
     f(float{});
   } else if (dtype == DType::kBFloat16) {
@@ -79,7 +107,7 @@ DITFUSE_SHARED void with_float_type(DType dtype, F&& f) {
 }
 
 template <class To, class From>
-DITFUSE_SHARED To bit_cast(From from) {
+DITFUSE_HOST_DEVICE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   memcpy(&to, &from, sizeof(To));
@@ -87,16 +115,18 @@ DITFUSE_SHARED To bit_cast(From from) {
 }
 
 // The host conversions select with masks, not branches, so that loops over them vectorise.
-DITFUSE_SHARED uint32_t select_bits(bool condition, uint32_t yes, uint32_t no) {
+DITFUSE_HOST_DEVICE uint32_t select_bits(bool condition, uint32_t yes, uint32_t no) {
   const uint32_t mask = 0u - static_cast<uint32_t>(condition);
   return (yes & mask) | (no & ~mask);
 }
 
-DITFUSE_SHARED float widen(float value) { return value; }
+DITFUSE_HOST_DEVICE float to_float(float value) { return value; }
 
-DITFUSE_SHARED float widen(BFloat16 value) { return bit_cast<float>(uint32_t{value.bits} << 16); }
+DITFUSE_HOST_DEVICE float to_float(BFloat16 value) {
+  return bit_cast<float>(uint32_t{value.bits} << 16);
+}
 
-DITFUSE_SHARED float widen(Half value) {
+DITFUSE_HOST_DEVICE float to_float(Half value) {
 #ifdef __CUDA_ARCH__
   return __half2float(__ushort_as_half(value.bits));
 #else
@@ -111,7 +141,7 @@ DITFUSE_SHARED float widen(Half value) {
 
 // Rounds to the nearest T, ties to even.
 template <class T>
-DITFUSE_SHARED T narrow(float value) {
+DITFUSE_HOST_DEVICE T from_float(float value) {
   if constexpr (std::is_same_v<T, float>) {
     return value;
   } else if constexpr (std::is_same_v<T, BFloat16>) {
@@ -123,13 +153,15 @@ DITFUSE_SHARED T narrow(float value) {
     return {static_cast<uint16_t>(select_bits(value != value, 0x7fc0u, rounded))};
 #endif
   } else {
+    static_assert(std::is_same_v<T, Half>, "no conversion from float32 to this type");
 #ifdef __CUDA_ARCH__
     return {__half_as_ushort(__float2half_rn(value))};
 #else
     const float size = fabsf(value);
     const uint32_t bits = bit_cast<uint32_t>(size);
     const uint32_t normal = (bits - (112u << 23) + 0xfffu + ((bits >> 13) & 1u)) >> 13;
-    // Floats just above 0.5 are spaced as float16's subnormals are, so the addition rounds for us.
+    // Floats just above 0.5 are 2^-24 apart, as float16 subnormals are, so adding 0.5 does the
+    // rounding.
     const uint32_t subnormal = bit_cast<uint32_t>(size + 0.5f) - bit_cast<uint32_t>(0.5f);
     uint32_t half = select_bits(size < 0x1p-14f, subnormal, normal);
     half = select_bits(size >= 65520.0f, 0x7c00u, half);
@@ -140,33 +172,33 @@ DITFUSE_SHARED T narrow(float value) {
 }
 
 template <class T>
-DITFUSE_SHARED T load(const char* address) {
+DITFUSE_HOST_DEVICE T load_as(const char* address) {
   return *reinterpret_cast<const T*>(address);
 }
 
-DITFUSE_SHARED float load_float(const char* address, DType dtype) {
+DITFUSE_HOST_DEVICE float load_float(const char* address, DType dtype) {
   float value = 0.0f;
-  with_float_type(dtype, [&](auto type) { value = widen(load<decltype(type)>(address)); });
+  with_float_type(dtype, [&](auto type) { value = to_float(load_as<decltype(type)>(address)); });
   return value;
 }
 
-DITFUSE_SHARED void store_float(char* address, DType dtype, float value) {
+DITFUSE_HOST_DEVICE void store_float(char* address, DType dtype, float value) {
   with_float_type(dtype, [&](auto type) {
     using T = decltype(type);
-    *reinterpret_cast<T*>(address) = narrow<T>(value);
+    *reinterpret_cast<T*>(address) = from_float<T>(value);
   });
 }
 
 template <class To>
-DITFUSE_SHARED To load_integer(const char* address, DType dtype) {
-  if (dtype == DType::kInt64) return static_cast<To>(load<int64_t>(address));
-  if (dtype == DType::kInt32) return static_cast<To>(load<int32_t>(address));
-  if (dtype == DType::kInt16) return static_cast<To>(load<int16_t>(address));
-  if (dtype == DType::kInt8) return static_cast<To>(load<int8_t>(address));
-  if (dtype == DType::kUInt64) return static_cast<To>(load<uint64_t>(address));
-  if (dtype == DType::kUInt32) return static_cast<To>(load<uint32_t>(address));
-  if (dtype == DType::kUInt16) return static_cast<To>(load<uint16_t>(address));
-  return static_cast<To>(load<uint8_t>(address));
+DITFUSE_HOST_DEVICE To load_integer(const char* address, DType dtype) {
+  if (dtype == DType::kInt64) return static_cast<To>(load_as<int64_t>(address));
+  if (dtype == DType::kInt32) return static_cast<To>(load_as<int32_t>(address));
+  if (dtype == DType::kInt16) return static_cast<To>(load_as<int16_t>(address));
+  if (dtype == DType::kInt8) return static_cast<To>(load_as<int8_t>(address));
+  if (dtype == DType::kUInt64) return static_cast<To>(load_as<uint64_t>(address));
+  if (dtype == DType::kUInt32) return static_cast<To>(load_as<uint32_t>(address));
+  if (dtype == DType::kUInt16) return static_cast<To>(load_as<uint16_t>(address));
+  return static_cast<To>(load_as<uint8_t>(address));
 }
 
 }  // namespace ditfuse

@@ -1,4 +1,6 @@
-// Launching a kernel so that its start overlaps the end of the one before it.
+// Kernel launches. On sm_90 and later they are programmatic dependent launches: a kernel may start
+// while the previous one in the stream is still running, compute its addresses, and then wait for
+// that kernel to finish.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -13,20 +15,23 @@
 
 namespace ditfuse {
 
-// Every kernel's first parameter, which `launch` supplies. In that place it shares a line of the
-// constant cache with what a kernel reads before its wait.
+// Whether this kernel may let the next one start early. `launch` passes it as every kernel's first
+// parameter, so that it is in the same constant-cache line as the other parameters that the kernel
+// reads first, and costs no extra cache miss.
 struct Overlap {
   uint32_t allowed;
 };
 
-// Every thread of every kernel calls this before it touches global memory. Only then is the next
-// kernel let in, so that it can never run ahead of the one before ours.
-template <bool kLetsNextIn = true>
+// Every thread of every kernel must call this before it touches global memory. It waits until the
+// previous kernel has finished, and only then allows the next kernel to start. In the other order,
+// the next kernel, which may belong to another library, could run alongside the previous one.
+template <bool kReleasesNext = true>
 DITFUSE_DEVICE void wait_for_previous_kernel([[maybe_unused]] Overlap overlap) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  if constexpr (kLetsNextIn) {
-    // A predicate, because a branch would split the code that starts the first loads.
+  if constexpr (kReleasesNext) {
+    // Predicated instead of branched on, because a branch would end the basic block and keep the
+    // compiler from scheduling the first loads early.
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p griddepcontrol.launch_dependents; }"
                  :
                  : "r"(overlap.allowed));
@@ -34,13 +39,14 @@ DITFUSE_DEVICE void wait_for_previous_kernel([[maybe_unused]] Overlap overlap) {
 #endif
 }
 
-// Has the compiler work an address out before the wait, where that costs a short kernel nothing.
-DITFUSE_DEVICE Span settled(Span span) {
+// Forces the compiler to compute an address here instead of at its first use. Before
+// wait_for_previous_kernel, that arithmetic overlaps the previous kernel and is free.
+DITFUSE_DEVICE Span precomputed(Span span) {
   asm volatile("" : "+l"(span.data));
   return span;
 }
 
-// Clears the error in the runtime, so that it is reported once.
+// Also clears the runtime's last error, so that a later call does not report it again.
 inline CudaError take_error(cudaError_t code) {
   cudaGetLastError();
   return {code, cudaGetErrorString(code)};
@@ -57,14 +63,15 @@ struct Block {
   int shared_bytes = 0;
 };
 
-// How many such blocks the current device runs at once; 0 if it lacks the shared memory.
+// How many such blocks the current device can run at once, or 0 if a block needs more shared memory
+// than it has. Opts the kernel in to more than 48 KB where needed.
 template <class Kernel>
 int resident_blocks(Kernel kernel, const Block& block) {
   constexpr int kStaticShared = 1024;  // more than any of our kernels declares
-  constexpr int kSharedWithoutAsking = 48 * 1024;
+  constexpr int kSharedWithoutOptIn = 48 * 1024;
   int device = 0, multiprocessors = 0, each = 0;
   check_cuda(cudaGetDevice(&device));
-  if (block.shared_bytes + kStaticShared > kSharedWithoutAsking) {
+  if (block.shared_bytes + kStaticShared > kSharedWithoutOptIn) {
     int most = 0;
     check_cuda(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
     most -= kStaticShared;

@@ -1,4 +1,4 @@
-// A tensor's shape and strides as plain data, and the questions that bindings ask of them.
+// A tensor's shape and strides as plain data, with the broadcasting and overlap rules.
 #pragma once
 
 #include <optional>
@@ -10,9 +10,9 @@ namespace ditfuse {
 
 struct Axis {
   int64_t size;
-  int64_t step;  // bytes
+  int64_t stride;  // bytes
 
-  bool operator==(const Axis& other) const { return size == other.size && step == other.step; }
+  bool operator==(const Axis& other) const { return size == other.size && stride == other.stride; }
 };
 
 using Axes = std::vector<Axis>;
@@ -21,7 +21,9 @@ struct Layout {
   char* data = nullptr;
   DType dtype = DType::kOther;
   Axes axes;
-  // Counts the strides of axes of size 1 too: one row must get the kernel that many rows get.
+  // The alignment of every row's start in bytes, at most 16. It includes the strides of axes of
+  // size 1, although they address nothing, so that a single row gets the same kernel, and so the
+  // same bits, as it would in a batch.
   int alignment = 16;
 
   static Layout of(char* data, DType dtype, Axes axes);
@@ -38,17 +40,19 @@ struct Layout {
   int64_t extent() const;  // bytes from the first element to the end of the last
 
   Layout without_axis(int64_t index) const;
-  Layout as_column() const;   // one row of one column for each element
-  Layout as_one_row() const;  // for contiguous layouts
+  Layout with_unit_axis(int64_t index) const;                  // as torch.unsqueeze
+  Layout as_column() const { return with_unit_axis(rank()); }  // each element becomes a row
+  Layout as_one_row() const;                                   // for contiguous layouts
 };
 
 // PyTorch's broadcasting of `layout` to exactly the sizes of `shape`, if there is one.
 std::optional<Layout> broadcast_to(const Layout& layout, const Axes& shape);
 
-// The last axis becomes the columns. Empty when the others need more jumps than an Operand holds.
+// The last axis becomes the columns. Empty when the other axes need more outer strides than an
+// Operand holds.
 std::optional<Operand> as_operand(const Layout& layout);
 
-// These two answer false only when that is certain.
+// These two are conservative: they return false only when there is certainly no overlap.
 bool may_overlap(const Layout& a, const Layout& b);
 bool may_overlap_itself(const Layout& layout);
 

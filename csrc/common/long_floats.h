@@ -1,13 +1,14 @@
-// Room for a long CPU tile's values. It is on the heap, because a few such tiles would overflow the
-// 128 KB stack that some threads have.
+// Storage for a long CPU tile's values. It is on the heap, because a few such tiles would overflow
+// the 128 KB stack that some threads have.
 #pragma once
 
 #include <utility>
 
 namespace ditfuse {
 
-// A thread keeps its buffers until it ends, and gets the one that it used last, which is in cache.
-// The attribute tells the compiler that a buffer aliases nothing, as it knows of an array.
+// Each thread keeps a free list until it exits, and gets back the buffer that it used last, which
+// is still in cache. The malloc attribute tells the compiler that a buffer aliases nothing, which
+// it needs to vectorise.
 [[gnu::malloc, gnu::returns_nonnull, gnu::assume_aligned(64)]] float* take_buffer();
 void return_buffer(float* buffer) noexcept;
 
@@ -30,7 +31,7 @@ class LongFloats {
   const float* data() const { return values_; }
   float& operator[](int i) { return values_[i]; }
   float operator[](int i) const { return values_[i]; }
-  void forget_widened() {}
+  void keep_packed() {}
 
  private:
   float* values_;

@@ -1,14 +1,15 @@
 #pragma once
 
-// DITFUSE_SHARED marks code that both the CPU and the CUDA kernels run. DITFUSE_ANY_CALLER
-// goes before such a template if host code hands it functions of its own.
+// DITFUSE_HOST_DEVICE marks code that both the CPU and the CUDA kernels run. DITFUSE_NO_EXEC_CHECK
+// goes before such a template when host code passes it a host-only lambda, which nvcc would
+// otherwise reject.
 #ifdef __CUDACC__
-#define DITFUSE_SHARED __host__ __device__ __forceinline__
+#define DITFUSE_HOST_DEVICE __host__ __device__ __forceinline__
 #define DITFUSE_DEVICE __device__ __forceinline__
-#define DITFUSE_ANY_CALLER _Pragma("nv_exec_check_disable")
+#define DITFUSE_NO_EXEC_CHECK _Pragma("nv_exec_check_disable")
 #else
-#define DITFUSE_SHARED inline
-#define DITFUSE_ANY_CALLER
+#define DITFUSE_HOST_DEVICE inline
+#define DITFUSE_NO_EXEC_CHECK
 #endif
 
 #ifdef __CUDA_ARCH__

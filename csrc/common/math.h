@@ -8,7 +8,7 @@ namespace ditfuse {
 
 // first + x * (second + x * (...))
 template <class... Rest>
-DITFUSE_SHARED float polynomial(float x, float first, Rest... rest) {
+DITFUSE_HOST_DEVICE float polynomial(float x, float first, Rest... rest) {
   if constexpr (sizeof...(rest) == 0) {
     return first;
   } else {
@@ -20,7 +20,7 @@ DITFUSE_SHARED float polynomial(float x, float first, Rest... rest) {
 inline constexpr float kRounder = 12582912.0f;
 
 // 2^x to two ulps; 0 where the result would be subnormal.
-DITFUSE_SHARED float power_of_two(float x) {
+DITFUSE_HOST_DEVICE float power_of_two(float x) {
 #ifdef __CUDA_ARCH__
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
@@ -37,7 +37,7 @@ DITFUSE_SHARED float power_of_two(float x) {
 }
 
 // 1 / x to one ulp; 0 where the result would be subnormal.
-DITFUSE_SHARED float reciprocal(float x) {
+DITFUSE_HOST_DEVICE float reciprocal(float x) {
 #ifdef __CUDA_ARCH__
   float result;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
@@ -52,8 +52,9 @@ struct SineCosine {
   float cosine;
 };
 
-// Of an angle in whole turns. Dropping those in float64 keeps large angles accurate.
-DITFUSE_SHARED SineCosine sine_cosine(double turns) {
+// The angle is in turns (units of 2 pi). Whole turns are removed in float64, which keeps large
+// angles accurate.
+DITFUSE_HOST_DEVICE SineCosine sine_cosine(double turns) {
   const float quarters = 4.0f * static_cast<float>(turns - rint(turns));
   const float shifted = quarters + kRounder;
   const uint32_t quadrant = bit_cast<uint32_t>(shifted);

@@ -1,29 +1,35 @@
-// The CUDA tiles. `lanes` threads share a run of columns that starts at `begin`, and take turns
-// within it so that their accesses coalesce. The interface is described in tile.h.
+// The CUDA tiles. The interface is described in tile.h.
 #pragma once
 
 #include <string>
 
 #include "common/pack.cuh"
+#include "common/prefetch.cuh"
 #include "common/tile.h"
 
 namespace ditfuse {
 
-// Which columns a thread holds: kRuns runs of kRun neighbours. With kGroup, only that many lanes
-// take turns, on a stretch of their own, so that the compiler knows the distance between runs.
-template <int kRun, int kRuns, int kGroup = 0>
+// Which columns a thread holds: kRuns runs of kRun consecutive columns. `threads` threads share the
+// columns from `begin` on, and `rank` is this thread's number among them. Consecutive threads take
+// consecutive runs, so that their accesses coalesce.
+//
+// With a kGroupSize, the threads are split into sets of that size, and each set interleaves over
+// its own kGroupSize * kSize columns. The distance between a thread's runs is then a compile-time
+// constant, and goes into the load instruction as an immediate offset.
+template <int kRun, int kRuns, int kGroupSize = 0>
 class TileShape {
  public:
   static constexpr int kSize = kRun * kRuns;
   using Values = Floats<kSize>;
 
-  DITFUSE_DEVICE TileShape(int64_t begin, int64_t width, int lane, int lanes)
-      : first_(begin + (lane + (lane & -kGroup) * (kRuns - 1)) * kRun),
-        pitch_((kGroup ? kGroup : lanes) * kRun),
+  DITFUSE_DEVICE TileShape(int64_t begin, int64_t width, int rank, int threads)
+      : first_(begin + (rank + (rank & -kGroupSize) * (kRuns - 1)) * kRun),
+        pitch_((kGroupSize ? kGroupSize : threads) * kRun),
         remaining_(static_cast<int>(min(width - first_, int64_t{1} << 30))) {}
 
-  // Has the compiler work the shape out here, and not at its first use. For widths below 2^31.
-  DITFUSE_DEVICE void settle() {
+  // Forces the compiler to compute the shape here instead of at its first use (see `precomputed` in
+  // launch.cuh). The width must be below 2^31.
+  DITFUSE_DEVICE void precompute() {
     int first = static_cast<int>(first_);
     asm volatile("" : "+r"(first), "+r"(remaining_));
     first_ = first;
@@ -37,15 +43,15 @@ class TileShape {
     for (int i = 0; i < kSize; ++i) f(i);
   }
 
-  template <class F>
-  DITFUSE_DEVICE float sum(F&& f) const {
-    float total = 0.0f;
+  template <class Op, class F>
+  DITFUSE_DEVICE float reduce(Op op, F&& f) const {
+    float total = Op::kIdentity;
     DITFUSE_UNROLL
     for (int run = 0; run < kRuns; ++run) {
-      float part = kRun == 1 ? total : 0.0f;
+      float part = kRun == 1 ? total : Op::kIdentity;
       DITFUSE_UNROLL
       for (int i = 0; i < kRun; ++i) part = f(run * kRun + i, part);
-      if (holds(run)) total = kRun == 1 ? part : total + part;
+      if (holds(run)) total = kRun == 1 ? part : op(total, part);
     }
     return total;
   }
@@ -55,13 +61,14 @@ class TileShape {
 
   // Calls f(run, address) for the runs within the row.
   template <class F>
-  DITFUSE_DEVICE void each_address(char* data, int64_t step, F&& f) const {
-    char* address = data + first_ * step;
-    const int64_t pitch = pitch_ * step;
+  DITFUSE_DEVICE void each_address(char* data, int64_t stride, F&& f) const {
+    char* address = data + first_ * stride;
+    const int64_t pitch = pitch_ * stride;
     DITFUSE_UNROLL
     for (int run = 0; run < kRuns; ++run, address += pitch) {
-      // Keeps one running address in registers, where the compiler would keep one for each run.
-      if constexpr (kGroup == 0) asm volatile("" : "+l"(address));
+      // The empty asm keeps one running address in registers. Without it the compiler keeps an
+      // address for each run.
+      if constexpr (kGroupSize == 0) asm volatile("" : "+l"(address));
       __builtin_assume(__isGlobal(address));
       if (holds(run)) f(run, address);
     }
@@ -73,7 +80,7 @@ class TileShape {
   int remaining_;
 };
 
-// For operands that pass `packable`: kPacks vectors of kCount elements of type T.
+// kPacks vectors of kCount elements of type T. The operands must pass packable(kCount).
 template <class T, int kCount, int kPacks>
 class PackedTile : public TileShape<kCount, kPacks> {
   using Shape = TileShape<kCount, kPacks>;
@@ -82,10 +89,10 @@ class PackedTile : public TileShape<kCount, kPacks> {
   using Shape::Shape;
   using Element = T;
   template <class U>
-  using FetchedAs = Packs<U, kCount, kPacks>;
-  using Fetched = FetchedAs<T>;
+  using LoadedAs = Packs<U, kCount, kPacks>;
+  using Loaded = LoadedAs<T>;
   static constexpr int kVectors = kPacks;
-  static constexpr int kPrefetchWords = kMostPrefetches * kPacks;
+  static constexpr int kPrefetchWords = kMaxL1Prefetches * kPacks;
 
   static std::string name() {
     return std::string(info(kDTypeOf<T>).name) + "/" + std::to_string(kPacks) + "x" +
@@ -93,40 +100,43 @@ class PackedTile : public TileShape<kCount, kPacks> {
   }
 
   template <class U = T>
-  DITFUSE_DEVICE FetchedAs<U> fetch(const Span& span) const {
-    FetchedAs<U> result;
+  DITFUSE_DEVICE LoadedAs<U> load(const Span& span) const {
+    LoadedAs<U> result;
     this->each_address(span.data, sizeof(U), [&](int pack, const char* address) {
-      result.packs[pack].template load<Caching::kUsual>(address);
+      result.packs[pack].template load<Caching::kDefault>(address);
     });
     return result;
   }
 
-  // The branch is uniform, and saves compiling a kernel for each mix of dtypes.
+  // The parameter's dtype is a run-time branch, which saves compiling a kernel for each mix of
+  // dtypes. All threads take the same side of it.
   template <class F>
-  DITFUSE_DEVICE void visit(const Span& span, F&& f) const {
-    if (sizeof(T) == 2 && span.step == sizeof(T)) {
-      f(fetch(span));
-    } else if (span.step == 0) {
-      f(Repeated{load_float(span.data, span.dtype)});
+  DITFUSE_DEVICE void load_parameter(const Span& span, F&& f) const {
+    if (sizeof(T) == 2 && span.stride == sizeof(T)) {
+      f(load(span));
+    } else if (span.stride == 0) {
+      f(Broadcast{load_float(span.data, span.dtype)});
     } else {
-      f(fetch<float>(span));
+      f(load<float>(span));
     }
   }
 
-  DITFUSE_DEVICE void prefetch(const Span& span, int number) const {
-    if (span.step == 0) return;
-    this->each_address(span.data, static_cast<int>(span.step), [&](int pack, const char* address) {
-      prefetch_sector(address, number * kPacks + pack, kPrefetchWords);
-    });
+  DITFUSE_DEVICE void prefetch_l1(const Span& span, int number) const {
+    if (span.stride == 0) return;
+    this->each_address(span.data, static_cast<int>(span.stride),
+                       [&](int pack, const char* address) {
+                         prefetch_sector_l1(address, number * kPacks + pack, kPrefetchWords);
+                       });
   }
 
+  template <class U = T>
   DITFUSE_DEVICE void store(const Span& span, const typename Shape::Values& values) const {
-    this->each_address(span.data, sizeof(T), [&](int pack, char* address) {
-      Pack<T, kCount>::store(address, values.values + pack * kCount);
+    this->each_address(span.data, sizeof(U), [&](int pack, char* address) {
+      Pack<U, kCount>::store(address, values.values + pack * kCount);
     });
   }
 
-  DITFUSE_DEVICE void write(const Span& span, const typename Shape::Values& values) const {
+  DITFUSE_DEVICE void store_gradient(const Span& span, const typename Shape::Values& values) const {
     if (std::is_same_v<T, float> || span.dtype != DType::kFloat32) return store(span, values);
     this->each_address(span.data, sizeof(float), [&](int pack, char* address) {
       DITFUSE_UNROLL
@@ -136,32 +146,34 @@ class PackedTile : public TileShape<kCount, kPacks> {
     });
   }
 
-  DITFUSE_DEVICE void request(const Span& span) const {
+  DITFUSE_DEVICE void prefetch_l2(const Span& span) const {
     this->each_address(span.data, sizeof(T),
-                       [](int, const char* address) { request_line(address); });
+                       [](int, const char* address) { prefetch_line_l2(address); });
   }
 };
 
-// Calls f with a null pointer to the tile of `packs` whole vectors, if that is among kChoices.
+// If `vectors` is among kChoices, calls f with a null pointer whose type is the tile of that many
+// 16-byte vectors.
 template <int... kChoices, class F>
-void with_packed_tile(DType dtype, int packs, F&& f) {
+void with_packed_tile(DType dtype, int vectors, F&& f) {
   with_float_type(dtype, [&](auto type) {
     using T = decltype(type);
-    ((packs == kChoices ? f(static_cast<PackedTile<T, 16 / sizeof(T), kChoices>*>(nullptr))
-                        : void()),
+    ((vectors == kChoices
+          ? f(static_cast<PackedTile<T, kVectorBytes / sizeof(T), kChoices>*>(nullptr))
+          : void()),
      ...);
   });
 }
 
-// For any width, alignment and mix of dtypes: kCount single elements. With kGroup the operands must
-// pass `packable` for single elements; without it they may have any strides.
-template <int kCount, int kGroup = 0>
-class ElementTile : public TileShape<1, kCount, kGroup> {
-  using Shape = TileShape<1, kCount, kGroup>;
+// kCount single elements, for any width, alignment and mix of dtypes. With a kGroupSize the
+// operands must pass packable(1); without one they may have any strides.
+template <int kCount, int kGroupSize = 0>
+class ElementTile : public TileShape<1, kCount, kGroupSize> {
+  using Shape = TileShape<1, kCount, kGroupSize>;
 
   template <class T, class F>
   DITFUSE_DEVICE void each_element(const Span& span, F&& f) const {
-    this->each_address(span.data, kGroup ? sizeof(T) : span.step, f);
+    this->each_address(span.data, kGroupSize ? sizeof(T) : span.stride, f);
   }
 
  public:
@@ -169,13 +181,14 @@ class ElementTile : public TileShape<1, kCount, kGroup> {
   static constexpr int kPrefetchWords = 0;
 
   static std::string name() {
-    return kGroup ? "dense/" + std::to_string(kGroup) + "x" + std::to_string(kCount) : "strided";
+    return kGroupSize ? "dense/" + std::to_string(kGroupSize) + "x" + std::to_string(kCount)
+                      : "strided";
   }
 
-  DITFUSE_DEVICE Floats<kCount> fetch(const Span& span) const {
+  DITFUSE_DEVICE Floats<kCount> load(const Span& span) const {
     Floats<kCount> values = {};
     if (span.dtype == DType::kFloat32) {
-      each_element<float>(span, [&](int i, const char* from) { values[i] = load<float>(from); });
+      each_element<float>(span, [&](int i, const char* from) { values[i] = load_as<float>(from); });
       return values;
     }
     uint32_t bits[kCount] = {};
@@ -185,34 +198,34 @@ class ElementTile : public TileShape<1, kCount, kGroup> {
     if (span.dtype == DType::kBFloat16) {
       this->each([&](int i) { values[i] = __uint_as_float(bits[i] << 16); });
     } else {
-      this->each([&](int i) { values[i] = widen(Half{static_cast<uint16_t>(bits[i])}); });
+      this->each([&](int i) { values[i] = to_float(Half{static_cast<uint16_t>(bits[i])}); });
     }
     return values;
   }
 
-  DITFUSE_DEVICE void prefetch(const Span&, int) const {}
+  DITFUSE_DEVICE void prefetch_l1(const Span&, int) const {}
 
   template <class F>
-  DITFUSE_DEVICE void visit(const Span& span, F&& f) const {
-    if (kGroup && span.step == 0) return f(Repeated{load_float(span.data, span.dtype)});
-    f(fetch(span));
+  DITFUSE_DEVICE void load_parameter(const Span& span, F&& f) const {
+    if (kGroupSize && span.stride == 0) return f(Broadcast{load_float(span.data, span.dtype)});
+    f(load(span));
   }
 
   DITFUSE_DEVICE void store(const Span& span, const Floats<kCount>& values) const {
     with_float_type(span.dtype, [&](auto type) {
       using T = decltype(type);
-      each_element<T>(span,
-                      [&](int i, char* to) { *reinterpret_cast<T*>(to) = narrow<T>(values[i]); });
+      each_element<T>(
+          span, [&](int i, char* to) { *reinterpret_cast<T*>(to) = from_float<T>(values[i]); });
     });
   }
 
-  DITFUSE_DEVICE void write(const Span& span, const Floats<kCount>& values) const {
+  DITFUSE_DEVICE void store_gradient(const Span& span, const Floats<kCount>& values) const {
     store(span, values);
   }
 
   template <class F>
   DITFUSE_DEVICE void update(const Span& span, F&& f) const {
-    auto values = fetch(span);
+    auto values = load(span);
     this->each([&](int i) { values[i] = f(i, values[i]); });
     store(span, values);
   }

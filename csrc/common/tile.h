@@ -1,47 +1,52 @@
-// A tile is the part of a row that one thread works on at a time. Ops are written once against
-// this interface, which PackedTile and ElementTile (CUDA) and CpuTile implement:
+// A tile is the set of columns of one row that one thread works on at a time. An op is written once
+// against this interface, which PackedTile and ElementTile (CUDA) and CpuTile implement:
 //
-//   Values              float32 storage for one value a column
-//   fetch(span)         starts reading an activation; the result is indexed like Values
-//   visit(span, f)      reads a parameter of any dtype, and calls f with its values
-//   prefetch(span, n)   the row's n-th hint that a span is visited later; for the row engine alone
-//   request(span)       a hint that the span is fetched soon; for packed tiles alone
-//   store(span, values) rounds and writes an activation
-//   write(span, values) the same for new rows that may be float32 instead
-//   update(span, f)     replaces dense float32 values by f(i, value); not for packed tiles
-//   each(f)             calls f(i) for every index; columns past the row's end hold harmless values
-//   sum(f)              folds total = f(i, total) over the row's own columns, in a fixed order
-//   column(i)           the column of index i
+//   Values                   an array of one float32 for each of the tile's columns
+//   column(i)                the column that index i stands for
+//   each(f)                  calls f(i) for every index. On CUDA that includes columns past the
+//                            row's end, which load as 0 and are never stored or reduced.
+//   reduce(op, f)            folds partial = f(i, partial) over the columns, in a fixed order, and
+//                            combines the partial results with op (see reduce.h)
+//   load(span)               starts loading an activation; the result is indexed like Values
+//   load_parameter(span, f)  loads a parameter, which may have another dtype or be one value a row,
+//                            and calls f with its values
+//   store(span, values)      rounds and stores an activation
+//   store_gradient(span, values)  the same for a contiguous row that may be float32 instead
+//   update(span, f)          replaces contiguous float32 values by f(i, value); not in PackedTile
+//   prefetch_l1(span, n)     hints that load_parameter(span) comes later. A row may give
+//                            kMaxL1Prefetches such hints, numbered by n. For the row engine only.
+//   prefetch_l2(span)        hints that load(span) comes soon; only in PackedTile
 #pragma once
 
-#include "common/operand.h"
+#include "common/packable.h"
+#include "common/reduce.h"
 
 namespace ditfuse {
 
-inline constexpr int kMostPrefetches = 2;
+inline constexpr int kMaxL1Prefetches = 2;
 
 template <int kSize>
 struct Floats {
   float values[kSize];
 
-  DITFUSE_SHARED float& operator[](int i) { return values[i]; }
-  DITFUSE_SHARED float operator[](int i) const { return values[i]; }
-  DITFUSE_SHARED void forget_widened() {}  // as Packs does
+  DITFUSE_HOST_DEVICE float& operator[](int i) { return values[i]; }
+  DITFUSE_HOST_DEVICE float operator[](int i) const { return values[i]; }
+  DITFUSE_HOST_DEVICE void keep_packed() {}  // see Pack::keep_packed
 };
 
-// One value, indexed like Values.
-struct Repeated {
+// The same value at every index.
+struct Broadcast {
   float value;
 
-  DITFUSE_SHARED float operator[](int) const { return value; }
+  DITFUSE_HOST_DEVICE float operator[](int) const { return value; }
 };
 
-// Indexed like Values, and computed as it is read.
+// Computes each value when it is read, so that no registers hold the whole array.
 template <class F>
 struct Lazy {
   F f;
 
-  DITFUSE_SHARED float operator[](int i) const { return f(i); }
+  DITFUSE_HOST_DEVICE float operator[](int i) const { return f(i); }
 };
 
 }  // namespace ditfuse

@@ -9,10 +9,11 @@
 namespace ditfuse {
 namespace {
 
-// These convert whole groups of 16-bit values as widen and narrow do, in fewer instructions than
-// the compiler finds, and return how many they did.
+// These convert 16-bit values a vector at a time, with the same results as to_float and from_float
+// but in fewer instructions than the compiler generates. They return how many values they
+// converted, and leave the tail to the caller.
 #ifdef __x86_64__
-[[gnu::target("avx2,f16c")]] int widen_groups(const Span& from, float* to, int count) {
+[[gnu::target("avx2,f16c")]] int load_vectors(const Span& from, float* to, int count) {
   const auto* const groups = reinterpret_cast<const __m128i*>(from.data);
   const int eights = count / 8;
   if (from.dtype == DType::kFloat16) {
@@ -36,7 +37,7 @@ namespace {
   return _mm256_blendv_epi8(_mm256_srli_epi32(sum, 16), _mm256_set1_epi32(0x7fc0), nan);
 }
 
-[[gnu::target("avx2,f16c")]] int narrow_groups(const float* from, const Span& to, int count) {
+[[gnu::target("avx2,f16c")]] int store_vectors(const float* from, const Span& to, int count) {
   char* const data = to.data;
   int i = 0;
   if (to.dtype == DType::kFloat16) {
@@ -46,7 +47,8 @@ namespace {
     }
   } else {
     for (; i + 16 <= count; i += 16) {
-      // Packing interleaves its operands by fours.
+      // The pack instruction interleaves its two operands in blocks of four; the permute undoes
+      // that.
       const __m256i mixed = _mm256_packus_epi32(bfloat16_bits(_mm256_loadu_ps(from + i)),
                                                 bfloat16_bits(_mm256_loadu_ps(from + i + 8)));
       _mm256_storeu_si256(reinterpret_cast<__m256i*>(data + 2 * i),
@@ -56,15 +58,16 @@ namespace {
   return i;
 }
 #else
-int widen_groups(const Span&, float*, int) { return 0; }
-int narrow_groups(const float*, const Span&, int) { return 0; }
+int load_vectors(const Span&, float*, int) { return 0; }
+int store_vectors(const float*, const Span&, int) { return 0; }
 #endif
 
-bool converts_in_groups(const Span& span) {
-  return span.dtype != DType::kFloat32 && span.step == sizeof(uint16_t) && cpu_has_avx2();
+bool has_vector_path(const Span& span) {
+  return span.dtype != DType::kFloat32 && span.stride == sizeof(uint16_t) && cpu_has_avx2();
 }
 
-// Calls f(i, element) for i in [begin, end); common strides are constants, so that it vectorises.
+// Calls f(i, element) for i in [begin, end). Strides of 1 and 2 are made compile-time constants, so
+// that those loops vectorise.
 template <class F>
 void each_element(const Span& span, int begin, int end, const F& f) {
   with_best_instructions([&] {
@@ -74,7 +77,7 @@ void each_element(const Span& span, int begin, int end, const F& f) {
       const auto loop = [&](auto stride) {
         for (int64_t i = begin; i < end; ++i) f(i, elements[i * stride]);
       };
-      const int64_t stride = span.step / static_cast<int64_t>(sizeof(T));
+      const int64_t stride = span.stride / static_cast<int64_t>(sizeof(T));
       if (stride == 1) {
         loop(std::integral_constant<int64_t, 1>{});
       } else if (stride == 2) {
@@ -88,17 +91,17 @@ void each_element(const Span& span, int begin, int end, const F& f) {
 
 }  // namespace
 
-void widen_run(const Span& from, float* to, int count) {
-  const int done = converts_in_groups(from) ? widen_groups(from, to, count) : 0;
+void load_floats(const Span& from, float* to, int count) {
+  const int done = has_vector_path(from) ? load_vectors(from, to, count) : 0;
   if (done == count) return;
-  each_element(from, done, count, [to](int64_t i, auto element) { to[i] = widen(element); });
+  each_element(from, done, count, [to](int64_t i, auto element) { to[i] = to_float(element); });
 }
 
-void narrow_run(const float* from, const Span& to, int count) {
-  const int done = converts_in_groups(to) ? narrow_groups(from, to, count) : 0;
+void store_floats(const float* from, const Span& to, int count) {
+  const int done = has_vector_path(to) ? store_vectors(from, to, count) : 0;
   if (done == count) return;
   each_element(to, done, count, [from](int64_t i, auto& element) {
-    element = narrow<std::decay_t<decltype(element)>>(from[i]);
+    element = from_float<std::decay_t<decltype(element)>>(from[i]);
   });
 }
 

@@ -1,5 +1,5 @@
-// The CPU tile: a run of neighbouring columns, widened into an array that stays in the cache.
-// The interface is described in tile.h.
+// The CPU tile: consecutive columns, converted into a float32 array that stays in the cache. The
+// interface is described in tile.h.
 #pragma once
 
 #include <algorithm>
@@ -10,15 +10,16 @@
 
 namespace ditfuse {
 
-void widen_run(const Span& from, float* to, int count);
-void narrow_run(const float* from, const Span& to, int count);
+void load_floats(const Span& from, float* to, int count);
+void store_floats(const float* from, const Span& to, int count);
 
-// Several short tiles fit in L1. A long one holds a model's whole row, which a norm then widens
-// once and not for every sweep.
+// Several short tiles fit in L1. A long tile holds the whole row of any common model, so that a
+// norm converts the row once instead of in every sweep.
 inline constexpr int kShortTile = 512;
 inline constexpr int kLongTile = LongFloats::kSize;
 
-// Aligned, so that no vector straddles two cache lines. A copy ends where the row does.
+// Aligned, so that no vector straddles two cache lines. Copying it copies only the `count` values
+// in use, which matters for narrow rows.
 struct alignas(64) ShortFloats : Floats<kShortTile> {
   int count = kShortTile;
 
@@ -46,19 +47,19 @@ class CpuTile {
 
   int64_t column(int i) const { return begin_ + i; }
 
-  Values fetch(const Span& span) const {
+  Values load(const Span& span) const {
     Values values;
     if constexpr (kSize == kShortTile) values.count = count_;
-    widen_run(span.from(begin_), values.data(), count_);
+    load_floats(span.from(begin_), values.data(), count_);
     return values;
   }
 
   void store(const Span& span, const Values& values) const {
-    narrow_run(values.data(), span.from(begin_), count_);
+    store_floats(values.data(), span.from(begin_), count_);
   }
 
-  void write(const Span& span, const Values& values) const { store(span, values); }
-  void prefetch(const Span&, int) const {}
+  void store_gradient(const Span& span, const Values& values) const { store(span, values); }
+  void prefetch_l1(const Span&, int) const {}
 
   template <class F>
   void update(const Span& span, F&& f) const {
@@ -67,8 +68,8 @@ class CpuTile {
   }
 
   template <class F>
-  void visit(const Span& span, F&& f) const {
-    f(fetch(span));
+  void load_parameter(const Span& span, F&& f) const {
+    f(load(span));
   }
 
   template <class F>
@@ -77,31 +78,34 @@ class CpuTile {
     for (int i = 0; i < count; ++i) f(i);
   }
 
-  // In short runs, which keeps the error independent of the tile's size.
-  template <class F>
-  double sum(F&& f) const {
-    double total = 0.0;
+  // Runs of kShortTile are reduced in float32 and combined in float64, so that a sum's error does
+  // not grow with the tile's size.
+  template <class Op, class F>
+  double reduce(Op op, F&& f) const {
+    double total = Op::kIdentity;
     for (int i = 0; i < count_; i += kShortTile) {
-      total += sum_run(i, std::min(i + kShortTile, count_), f);
+      total = op(total, reduce_run(op, i, std::min(i + kShortTile, count_), f));
     }
     return total;
   }
 
  private:
-  // Separate partial sums let the compiler vectorise without reordering anything itself.
-  template <class F>
-  static float sum_run(int i, int end, F& f) {
+  // The compiler may not reorder floating-point additions, so it can vectorise this loop only
+  // because the partial results are kept apart.
+  template <class Op, class F>
+  static float reduce_run(Op op, int i, int end, F& f) {
     constexpr int kParts = 32;
-    float parts[kParts] = {};
+    float parts[kParts];
+    std::fill_n(parts, kParts, Op::kIdentity);
     for (; i + kParts <= end; i += kParts) {
       for (int part = 0; part < kParts; ++part) parts[part] = f(i + part, parts[part]);
     }
     for (int part = 0; i + part < end; ++part) parts[part] = f(i + part, parts[part]);
     for (int part = 0; part < 8; ++part) {
-      parts[part] = (parts[part] + parts[part + 8]) + (parts[part + 16] + parts[part + 24]);
+      parts[part] = op(op(parts[part], parts[part + 8]), op(parts[part + 16], parts[part + 24]));
     }
-    return ((parts[0] + parts[4]) + (parts[1] + parts[5])) +
-           ((parts[2] + parts[6]) + (parts[3] + parts[7]));
+    return op(op(op(parts[0], parts[4]), op(parts[1], parts[5])),
+              op(op(parts[2], parts[6]), op(parts[3], parts[7])));
   }
 
   int64_t begin_;

@@ -31,7 +31,7 @@ class Variant {
   std::atomic<uint64_t> launches_{0};
 };
 
-// Naming these in a launcher is enough to list the variant when the extension loads.
+// These are constructed when the extension loads, so a kernel is listed even if it never ran.
 template <class Program>
 inline Variant cpu_variant{"cpu/" + Program::name()};
 

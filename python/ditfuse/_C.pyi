@@ -6,13 +6,14 @@ cuda_architectures: str
 cpu_instructions: str
 
 class RowPlan:
-    lanes: int
-    packs: int
-    group: int
+    threads_per_row: int
+    vectors_per_thread: int
+    group_size: int
+    elements_per_thread: int
 
 class MapPlan:
     segments: int
-    lanes: int
+    threads_per_row: int
 
 class Layout:
     def __init__(
@@ -24,8 +25,8 @@ def may_overlap_itself(layout: Layout) -> bool: ...
 def plan_row(
     width: int, element_size: int, packable: bool = True, dense: bool = True
 ) -> RowPlan: ...
-def plan_walk(width: int, element_size: int, packable: bool = True) -> RowPlan: ...
-def plan_map(width: int, elements_per_thread: int) -> MapPlan: ...
+def plan_backward(width: int, element_size: int, packable: bool = True) -> RowPlan: ...
+def plan_elementwise(width: int, elements_per_thread: int) -> MapPlan: ...
 def launch_counts() -> dict[str, int]: ...
 def cuda_problem(device: int) -> str: ...
 def permanent_problem(

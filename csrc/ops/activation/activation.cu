@@ -1,12 +1,18 @@
 #include "ops/activation/activation.h"
 
-#include "map/engine.cuh"
+#include "engines/elementwise/engine.cuh"
 
 namespace ditfuse {
 
 void run_cuda(const Activation& op, const Stream& stream) {
-  if (op.b.present()) return launch_map(ActivationProgram<true>{op}, op.a.dtype, stream);
-  launch_map(ActivationProgram<false>{op}, op.a.dtype, stream);
+  with_constant(op.b.present(),
+                [&](auto gated) { launch_elementwise(ActivationProgram<gated>{op}, stream); });
+}
+
+void run_cuda(const ActivationBackward& op, const Stream& stream) {
+  with_constant(op.b.present(), [&](auto gated) {
+    launch_elementwise(ActivationBackwardProgram<gated>{op}, stream);
+  });
 }
 
 }  // namespace ditfuse

@@ -1,11 +1,15 @@
-#include "map/engine_cpu.h"
+#include "engines/elementwise/engine_cpu.h"
 #include "ops/activation/activation.h"
 
 namespace ditfuse {
 
 void run_cpu(const Activation& op) {
-  if (op.b.present()) return run_map(ActivationProgram<true>{op});
-  run_map(ActivationProgram<false>{op});
+  with_constant(op.b.present(), [&](auto gated) { run_elementwise(ActivationProgram<gated>{op}); });
+}
+
+void run_cpu(const ActivationBackward& op) {
+  with_constant(op.b.present(),
+                [&](auto gated) { run_elementwise(ActivationBackwardProgram<gated>{op}); });
 }
 
 }  // namespace ditfuse

@@ -2,29 +2,30 @@
 
 #include "binding/gradients.h"
 #include "binding/registry.h"
-#include "ops/activation/backward.h"
+#include "ops/activation/activation.h"
 
 namespace ditfuse {
 namespace {
 
-using Kind = Activation::Kind;
+using Kind = ActivationKind;
 
 struct Operands {
   const View &a, &b;
 
-  static const char* lead_name(const OptionalTensor& b) { return b ? "a" : "x"; }
+  static const char* anchor_name(const OptionalTensor& b) { return b ? "a" : "x"; }
 
   Operands(Call& call, const Tensor& a_tensor, const OptionalTensor& b_tensor)
-      : a(call.floats(lead_name(b_tensor), a_tensor)), b(call.floats("b", b_tensor)) {
+      : a(call.floats(anchor_name(b_tensor), a_tensor)), b(call.floats("b", b_tensor)) {
     call.require_same_shape(b, a);
     if (!a.empty()) call.require_rows(a.name, a.rows());
   }
 };
 
-// Sets the op's size, and each operand from its layout unless that is the empty default.
+// Sets the op's size, and each operand from its layout. A default Layout leaves its operand absent.
 void lay_out(Call& call, Activation& op,
              std::initializer_list<std::pair<Operand*, const Layout*>> operands) {
-  // With no gaps between rows, their width no longer matters to alignment or occupancy.
+  // If every tensor is contiguous, treat it as one long row, so that an awkward width costs neither
+  // alignment nor idle threads.
   const bool flat = std::all_of(operands.begin(), operands.end(),
                                 [](const auto& pair) { return pair.second->is_contiguous(); });
   const Layout& first = *operands.begin()->second;
@@ -37,13 +38,13 @@ void lay_out(Call& call, Activation& op,
 
 Tensor run(const char* name, Kind kind, const Tensor& a_tensor, const OptionalTensor& b_tensor,
            const OptionalTensor& given) {
-  Call call(name, Operands::lead_name(b_tensor), a_tensor);
+  Call call(name, Operands::anchor_name(b_tensor), a_tensor);
   const auto [a, b] = Operands(call, a_tensor, b_tensor);
   Result out = call.result("out", given, a, {&a, &b});
   if (a.empty()) return std::move(out.tensor);
 
-  const Layout inputs = call.stream(a, out);
-  const Layout factors = b.present() ? call.stream(b, out) : Layout{};
+  const Layout inputs = call.make_dense(a, out);
+  const Layout factors = b.present() ? call.make_dense(b, out) : Layout{};
   Activation op{};
   op.kind = kind;
   lay_out(call, op, {{&op.a, &inputs}, {&op.b, &factors}, {&op.out, &out.layout}});
@@ -54,7 +55,7 @@ Tensor run(const char* name, Kind kind, const Tensor& a_tensor, const OptionalTe
 template <size_t kResults>
 auto run_backward(const char* name, Kind kind, const Tensor& grad_tensor, int64_t wanted,
                   const Tensor& a_tensor, const OptionalTensor& b_tensor) {
-  Call call(name, Operands::lead_name(b_tensor), a_tensor);
+  Call call(name, Operands::anchor_name(b_tensor), a_tensor);
   const auto [a, b] = Operands(call, a_tensor, b_tensor);
   const View& grad = call.gradient("grad", grad_tensor, a);
   Gradients gradients =
@@ -62,8 +63,8 @@ auto run_backward(const char* name, Kind kind, const Tensor& grad_tensor, int64_
   if (a.empty() || wanted == 0) return gradients.take<kResults>();
 
   const Layout none;
-  const Layout inputs = call.stream(a), factors = b.present() ? call.stream(b) : none;
-  const Layout incoming = gradients.stream(grad, a);
+  const Layout inputs = call.make_dense(a), factors = b.present() ? call.make_dense(b) : none;
+  const Layout incoming = gradients.make_dense(grad, a);
   ActivationBackward op{};
   op.kind = kind;
   lay_out(call, op,

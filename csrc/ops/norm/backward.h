@@ -4,20 +4,21 @@
 
 #include <string>
 
-#include "backward/slopes.h"
-#include "backward/totals.h"
-#include "ops/residual/backward.h"
+#include "engines/row/engine.h"
+#include "ops/residual/residual.h"
 
 namespace ditfuse {
 
-// Of `sum`, a norm without a residual uses the update, the index and the update's gradient.
+// `sum` describes h = residual + gate * x, where x is sum.update. Without a residual, h is x, and
+// only sum's width, update, grad_update and index are used.
 struct NormBackward {
-  GatedSumBackward sum;
-  Population population;
+  GatedResidualBackward sum;
+  NormConstants constants;
   bool layer_norm;
   Operand residual, weight, bias, grad_y;
   Modulation scale;
 
+  DType dtype() const { return grad_y.dtype; }
   bool packable(int count) const {
     return sum.packable(count) &&
            ditfuse::packable(count, sum.width, {&sum.update, &residual, &grad_y},
@@ -26,131 +27,127 @@ struct NormBackward {
 };
 
 template <bool kResidual>
-struct NormBackwardProgram : NormBackward, AnyTeam {
+struct NormBackwardProgram : NormBackward {
   static std::string name() { return kResidual ? "residual_norm_backward" : "norm_backward"; }
 
-  static constexpr int frozen_registers(int packs) {
-    return packs == 2 ? (kResidual ? 80 : 64) : (kResidual ? 128 : 96);
+  static constexpr int max_frozen_registers(int vectors) {
+    return vectors == 2 ? (kResidual ? 80 : 64) : (kResidual ? 128 : 96);
   }
 
   static constexpr bool kTakesIndex = true;
-  DITFUSE_SHARED int pick(uint32_t row) const { return sum.index.pick(row); }
+  DITFUSE_HOST_DEVICE int choice(uint32_t row) const { return sum.index.choice(row); }
 
-  DITFUSE_ANY_CALLER
+  DITFUSE_NO_EXEC_CHECK
   template <class F>
-  DITFUSE_SHARED void each_input(F&& f) const {
+  DITFUSE_HOST_DEVICE void each_prefetched_input(F&& f) const {
     f(sum.update);
     f(grad_y);
     if constexpr (kResidual) f(residual);
   }
 
-  template <class Team, class Sink, class WithNext>
-  DITFUSE_SHARED void differentiate(Team& team, const Sink& sink, uint32_t row, int pick,
-                                    const WithNext& with_next) const {
-    using Tile = typename Team::Tile;
+  template <class Group, class Sink, class WithNext>
+  DITFUSE_HOST_DEVICE void backward_row(Group& group, const Sink& sink, uint32_t row, int choice,
+                                        const WithNext& with_next) const {
+    using Tile = typename Group::Tile;
+    // h is the norm's input, and later its normalised value. u is the gradient with respect to the
+    // normalised value, and later to h. g is grad_y, which stays packed to save registers.
     typename Tile::Values h, u;
-    decltype(std::declval<Tile>().fetch(Span{})) g;
+    decltype(std::declval<Tile>().load(Span{})) g;
     const auto load = [&](const Tile& tile) {
       if constexpr (kResidual) {
-        const auto xs = tile.fetch(sum.update.row(row));
-        const auto residuals = tile.fetch(residual.row(row));
-        g = tile.fetch(grad_y.row(row));
+        const auto xs = tile.load(sum.update.row(row));
+        const auto residuals = tile.load(residual.row(row));
+        g = tile.load(grad_y.row(row));
         tile.each([&](int i) { h[i] = residuals[i]; });
-        sum.add_gated(tile, row, pick, xs, h);
+        sum.add_gated(tile, row, choice, xs, h);
       } else {
-        const auto xs = tile.fetch(sum.update.row(row));
-        g = tile.fetch(grad_y.row(row));
+        const auto xs = tile.load(sum.update.row(row));
+        g = tile.load(grad_y.row(row));
         tile.each([&](int i) { h[i] = xs[i]; });
       }
-      undo_scale(tile, row, pick, g, u);
-      multiply_by_weight(tile, u);
-      g.forget_widened();
+      scale_gradient(tile, row, choice, g, u);
+      run_stages(tile, u, Multiply<ColumnVector>{{weight}});
+      g.keep_packed();
     };
-    if constexpr (kResidual) request_rows(team, sum.width, row, sum.grad_sum);
-    HeldRow<Team> held(team, sum.width, load);
+    if constexpr (kResidual) prefetch_rows_l2(group, sum.width, row, sum.grad_sum);
+    RowSweeper<Group> sweeper(group, sum.width, load);
 
-    Slopes slopes = measure_slopes(team, population, layer_norm, [&](auto&& f) {
-      held.sweep(load, [&](const Tile& tile) { f(tile, h, u); });
+    NormGradStats grad_stats = compute_norm_grad_stats(group, constants, layer_norm, [&](auto&& f) {
+      sweeper.sweep(load, [&](const Tile& tile) { f(tile, h, u); });
     });
-    // With a residual, a second row of every team would not fit in L2.
+    // With a residual there are more inputs, and the next rows of all groups would not fit in L2.
     if constexpr (!kResidual) {
-      with_next([&](uint32_t next) { request_rows(team, sum.width, next, sum.update, grad_y); });
+      with_next(
+          [&](uint32_t next) { prefetch_rows_l2(group, sum.width, next, sum.update, grad_y); });
     }
-    if (pick == RowIndex::kOutOfRange) slopes.statistics.inverse_deviation = NAN;
+    if (choice == RowIndex::kOutOfRange) grad_stats.forward.rstd = NAN;
 
-    held.sweep(load, [&](const Tile& tile) {
+    sweeper.sweep(load, [&](const Tile& tile) {
       tile.each([&](int i) {
-        h[i] = slopes.statistics.normalize(h[i]);
-        u[i] = slopes.input_gradient(h[i], u[i]);
+        h[i] = grad_stats.forward.normalize(h[i]);
+        u[i] = grad_stats.input_gradient(h[i], u[i]);
       });
       if constexpr (kResidual) {
         if (sum.grad_sum.present()) {
-          const auto other = tile.fetch(sum.grad_sum.row(row));
+          const auto other = tile.load(sum.grad_sum.row(row));
           tile.each([&](int i) { u[i] += other[i]; });
         }
-        emit_terms(tile, sink, row, pick, g, h);
-        sum.distribute(tile, sink, row, pick, u);
+        emit_parameter_gradients(tile, sink, row, choice, g, h);
+        sum.propagate(tile, sink, row, choice, u);
       } else {
         if (sink.is_last() && sum.grad_update.present()) tile.store(sum.grad_update.row(row), u);
-        emit_terms(tile, sink, row, pick, g, h);
+        emit_parameter_gradients(tile, sink, row, choice, g, h);
       }
     });
   }
 
  private:
-  template <class Tile, class Fetched>
-  DITFUSE_SHARED void undo_scale(const Tile& tile, uint32_t row, int pick, const Fetched& g,
-                                 typename Tile::Values& result) const {
-    if (pick != RowIndex::kOutOfRange && scale.rows.present()) {
-      tile.visit(scale.choose(scale.rows.row(row), pick), [&](const auto& s) {
-        tile.each([&](int i) { result[i] = fmaf(g[i], s[i], g[i]); });
+  // result = g * (1 + scale)
+  template <class Tile, class Loaded>
+  DITFUSE_HOST_DEVICE void scale_gradient(const Tile& tile, uint32_t row, int choice,
+                                          const Loaded& g, typename Tile::Values& result) const {
+    if (choice != RowIndex::kOutOfRange && scale.rows.present()) {
+      tile.load_parameter(scale.choose(scale.rows.row(row), choice), [&](const auto& s) {
+        tile.each([&](int i) { result[i] = apply_scale(g[i], s[i]); });
       });
     } else {
       tile.each([&](int i) { result[i] = g[i]; });
     }
     if (!scale.table.present()) return;
-    tile.visit(scale.table.row(row), [&](const auto& s) {
+    tile.load_parameter(scale.table.row(row), [&](const auto& s) {
       tile.each([&](int i) { result[i] = fmaf(g[i], s[i], result[i]); });
     });
   }
 
-  template <class Tile>
-  DITFUSE_SHARED void multiply_by_weight(const Tile& tile, typename Tile::Values& values) const {
-    if (!weight.present()) return;
-    tile.visit(weight.first_row(),
-               [&](const auto& w) { tile.each([&](int i) { values[i] *= w[i]; }); });
-  }
-
-  // Overwrites `normalized`. The parts of 1 + scale are summed one by one, which takes no
-  // registers.
-  template <class Tile, class Sink, class Fetched>
-  DITFUSE_SHARED void emit_terms(const Tile& tile, const Sink& sink, uint32_t row, int pick,
-                                 Fetched& g, typename Tile::Values& normalized) const {
-    sink.template emit<kShiftTerm>(tile, row, g);
-    if (sink.wants(kWeightTerm) || sink.wants(kBiasTerm)) {
+  // Overwrites `normalized`. The weight's and the bias's gradients have the factor 1 + scale. Its
+  // three parts (1, the rows and the table) are accumulated one after another, so that no registers
+  // have to hold their sum.
+  template <class Tile, class Sink, class Loaded>
+  DITFUSE_HOST_DEVICE void emit_parameter_gradients(const Tile& tile, const Sink& sink,
+                                                    uint32_t row, int choice, Loaded& g,
+                                                    typename Tile::Values& normalized) const {
+    sink.template emit<kShiftSlot>(tile, row, g);
+    if (sink.wants(kWeightSlot) || sink.wants(kBiasSlot)) {
       const auto emit = [&](const auto& part) {
-        g.forget_widened();
+        g.keep_packed();
         const auto scaled = [&](int i) { return g[i] * part[i]; };
-        sink.template emit<kBiasTerm>(tile, row, g, part);
-        sink.template emit<kWeightTerm>(tile, row, normalized, Lazy<decltype(scaled)>{scaled});
+        sink.template emit<kBiasSlot>(tile, row, g, part);
+        sink.template emit<kWeightSlot>(tile, row, normalized, Lazy<decltype(scaled)>{scaled});
       };
-      emit(Repeated{1.0f});
-      scale.visit_parts(tile, row, pick, emit);
+      emit(Broadcast{1.0f});
+      scale.each_part(tile, row, choice, emit);
     }
-    if (!sink.wants(kScaleTerm)) return;
-    multiply_by_weight(tile, normalized);
-    if (bias.present()) {
-      tile.visit(bias.first_row(),
-                 [&](const auto& b) { tile.each([&](int i) { normalized[i] += b[i]; }); });
-    }
-    g.forget_widened();
-    sink.template emit<kScaleTerm>(tile, row, normalized, g);
+    if (!sink.wants(kScaleSlot)) return;
+    run_stages(tile, normalized, Affine<ColumnVector>{{weight}, {bias}});
+    g.keep_packed();
+    sink.template emit<kScaleSlot>(tile, row, normalized, g);
   }
 };
 
 void run_cpu(const Backward<NormBackward>& job);
 void run_cuda(const Backward<NormBackward>& job, const Stream& stream);
-// Compiled apart from run_cuda's other half, so that the two build side by side.
-void run_residual_norm(const Backward<NormBackward>& job, const Stream& stream);
+// The half of run_cuda for calls with a residual. It has a file of its own, so that the two halves
+// compile in parallel.
+void run_cuda_with_residual(const Backward<NormBackward>& job, const Stream& stream);
 
 }  // namespace ditfuse

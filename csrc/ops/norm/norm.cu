@@ -1,13 +1,13 @@
-#include "ops/norm/fused_norm.cuh"
+#include "ops/norm/specialized.cuh"
 
 namespace ditfuse {
 
 void run_cuda(const RmsNorm& norm, const Stream& stream) {
-  launch_rows<DirectRmsNorm>(norm, stream);
+  launch_rows<SpecializedRmsNorm>(norm, stream);
 }
 
 void run_cuda(const FusedNorm& norm, const Stream& stream) {
-  if (norm.residual.present()) return run_residual_norm(norm, stream);
+  if (norm.residual.present()) return run_cuda_with_residual(norm, stream);
   launch_fused_norm<false>(norm, stream);
 }
 

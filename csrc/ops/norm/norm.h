@@ -1,21 +1,22 @@
-// The norms, as programs for the row engine. Everything is float32 until each result is rounded,
-// once; the norm reads the residual sum before it is rounded.
+// The forward norms, as programs for the row engine. The arithmetic is float32, and each result is
+// rounded once. The norm reads the residual sum before that sum is rounded.
 #pragma once
 
 #include <string>
 
-#include "common/modulation.h"
+#include "common/constant.h"
 #include "common/stream.h"
-#include "row/engine.h"
+#include "ops/stages.h"
 
 namespace ditfuse {
 
-// A thread would wait for one parameter after the other once its statistic is known. Past the first
-// rows, a parameter that all rows share is in L1 already. One for each token would be pushed out
-// before its use.
-DITFUSE_SHARED bool is_cold(const Operand& parameter, uint32_t row) {
+// The epilogue loads its parameters one after another, and would wait for each, so the prologue
+// prefetches them into L1. That helps only for a parameter that consecutive rows share, and that is
+// not in L1 yet: in a kernel's first rows, or when it changes with the sample or frame. A parameter
+// with a row for every token would be evicted before the epilogue reads it.
+DITFUSE_HOST_DEVICE bool should_prefetch(const Operand& parameter, uint32_t row) {
   constexpr uint32_t kFirstRows = 256;
-  return parameter.row_step == 0 && (row < kFirstRows || parameter.jump_count != 0);
+  return parameter.row_stride == 0 && (row < kFirstRows || parameter.outer_count != 0);
 }
 
 // out = x / rms(x) * weight
@@ -27,37 +28,34 @@ struct RmsNorm {
 
   int64_t rows;
   int width;
-  Population population;
+  NormConstants constants;
   Operand x, weight, out;
 
   static std::string name() { return "rmsnorm"; }
-  static constexpr int registers(int packs) { return packs == 2 ? 40 : 64; }
+  static constexpr int max_registers(int vectors) { return vectors == 2 ? 40 : 64; }
+  DType dtype() const { return x.dtype; }
   bool packable(int count) const { return ditfuse::packable(count, width, {&x, &out}, {&weight}); }
-  DITFUSE_SHARED bool centered() const { return false; }
-  DITFUSE_SHARED Row locate(uint32_t r) const { return {r, x.row(r), out.row(r)}; }
+  DITFUSE_HOST_DEVICE Row locate(uint32_t r) const { return {r, x.row(r), out.row(r)}; }
 
-  DITFUSE_ANY_CALLER
+  DITFUSE_NO_EXEC_CHECK
   template <class F>
-  DITFUSE_SHARED void each_input(F&& f) const {
+  DITFUSE_HOST_DEVICE void each_prefetched_input(F&& f) const {
     f(x);
   }
 
   template <class Tile>
-  DITFUSE_SHARED void prologue(const Tile& tile, Row& row, typename Tile::Values& h) const {
-    const auto xs = tile.fetch(row.x);
-    if (is_cold(weight, row.number)) tile.prefetch(weight.first_row(), 0);
+  DITFUSE_HOST_DEVICE void prologue(const Tile& tile, Row& row, typename Tile::Values& h) const {
+    const auto xs = tile.load(row.x);
+    if (should_prefetch(weight, row.number)) tile.prefetch_l1(weight.first_row(), 0);
     tile.each([&](int i) { h[i] = xs[i]; });
   }
 
-  template <class Tile>
-  DITFUSE_SHARED void epilogue(const Tile& tile, const Row& row, typename Tile::Values& h,
-                               const Statistics& statistics) const {
-    tile.each([&](int i) { h[i] = statistics.normalize(h[i]); });
-    if (weight.present()) {
-      tile.visit(weight.first_row(),
-                 [&](const auto& w) { tile.each([&](int i) { h[i] *= w[i]; }); });
-    }
-    tile.store(row.out, h);
+  template <class Group, class Sweep>
+  DITFUSE_HOST_DEVICE void epilogue(Group& group, const Row& row, Sweep&& sweep) const {
+    const NormStats stats = compute_norm_stats(group, constants, /*centered=*/false, sweep);
+    sweep([&](const auto& tile, auto& h) {
+      run_stages(tile, h, Normalize{stats}, Multiply<ColumnVector>{{weight}}, Store{row.out});
+    });
   }
 };
 
@@ -65,9 +63,9 @@ struct RmsNorm {
 struct FusedNorm {
   int64_t rows;
   int width;
-  Population population;
+  NormConstants constants;
   bool layer_norm;
-  float gate_number;  // stands in for an absent gate
+  float gate_number;  // the gate, when there is no gate tensor
   Operand x, residual, y, residual_out, weight, bias;
   Modulation gate, scale, shift;
   RowIndex index;
@@ -76,6 +74,7 @@ struct FusedNorm {
     return gate.table.present() || scale.table.present() || shift.table.present();
   }
 
+  DType dtype() const { return x.dtype; }
   bool packable(int count) const {
     return ditfuse::packable(count, width, {&x, &residual, &y, &residual_out},
                              {&weight, &bias, &gate.rows, &gate.table, &scale.rows, &scale.table,
@@ -89,23 +88,22 @@ struct FusedNormProgram : FusedNorm {
     uint32_t number;
     Span x, y, scales, shifts;
     Span residual{}, residual_out{}, gates{};
-    int pick = 0;
+    int choice = 0;
   };
 
   static std::string name() {
     return std::string(kResidual ? "residual_norm" : "norm") + (kTables ? "+tables" : "");
   }
 
-  static constexpr int registers(int packs) {
-    return kTables ? 128 : RmsNorm::registers(packs) + (kResidual ? 16 : 0);
+  static constexpr int max_registers(int vectors) {
+    return kTables ? 128 : RmsNorm::max_registers(vectors) + (kResidual ? 16 : 0);
   }
 
-  DITFUSE_SHARED bool centered() const { return layer_norm; }
-
-  // Requests for modulation pay only where so few rows are in flight as with a table.
-  DITFUSE_ANY_CALLER
+  // Prefetching a per-token scale and shift pays only in the kernel for tables, whose high register
+  // count leaves few rows in flight.
+  DITFUSE_NO_EXEC_CHECK
   template <class F>
-  DITFUSE_SHARED void each_input(F&& f) const {
+  DITFUSE_HOST_DEVICE void each_prefetched_input(F&& f) const {
     f(x);
     if constexpr (kResidual) {
       f(residual);
@@ -115,7 +113,7 @@ struct FusedNormProgram : FusedNorm {
     }
   }
 
-  DITFUSE_SHARED Row locate(uint32_t r) const {
+  DITFUSE_HOST_DEVICE Row locate(uint32_t r) const {
     Row row{r, x.row(r), y.row(r), scale.rows.row(r), shift.rows.row(r)};
     if constexpr (kResidual) {
       row.residual = residual.row(r);
@@ -126,52 +124,53 @@ struct FusedNormProgram : FusedNorm {
   }
 
   template <class Tile>
-  DITFUSE_SHARED void prologue(const Tile& tile, Row& row, typename Tile::Values& h) const {
-    const auto xs = tile.fetch(row.x);
-    const auto look_ahead = [&] {
-      if (!kTables && is_cold(scale.rows, row.number)) tile.prefetch(row.scales, 0);
-      if (!kTables && is_cold(shift.rows, row.number)) tile.prefetch(row.shifts, 1);
-      row.pick = index.pick(row.number);
+  DITFUSE_HOST_DEVICE void prologue(const Tile& tile, Row& row, typename Tile::Values& h) const {
+    const auto xs = tile.load(row.x);
+    const auto prefetch_and_read_index = [&] {
+      if (!kTables && should_prefetch(scale.rows, row.number)) tile.prefetch_l1(row.scales, 0);
+      if (!kTables && should_prefetch(shift.rows, row.number)) tile.prefetch_l1(row.shifts, 1);
+      row.choice = index.choice(row.number);
     };
     if constexpr (kResidual) {
-      const auto residuals = tile.fetch(row.residual);
-      look_ahead();
+      const auto residuals = tile.load(row.residual);
+      prefetch_and_read_index();
       const auto add = [&](const auto& g) {
         tile.each([&](int i) { h[i] = fmaf(g[i], xs[i], residuals[i]); });
       };
-      if (row.pick == RowIndex::kOutOfRange || !gate.present()) {
-        add(Repeated{row.pick == RowIndex::kOutOfRange ? NAN : gate_number});
+      if (row.choice == RowIndex::kOutOfRange || !gate.present()) {
+        add(Broadcast{row.choice == RowIndex::kOutOfRange ? NAN : gate_number});
       } else {
-        gate.visit<kTables>(tile, row.number, gate.choose(row.gates, row.pick), add);
+        ModulationRow<kTables>{gate, row.number, row.gates, row.choice}(tile, add);
       }
     } else {
-      look_ahead();
+      prefetch_and_read_index();
       tile.each([&](int i) { h[i] = xs[i]; });
     }
   }
 
+  template <class Group, class Sweep>
+  DITFUSE_HOST_DEVICE void epilogue(Group& group, const Row& row, Sweep&& sweep) const {
+    const NormStats stats = compute_norm_stats(group, constants, layer_norm, sweep);
+    sweep([&](const auto& tile, auto& h) { finish_tile(tile, row, h, stats); });
+  }
+
+ private:
   template <class Tile>
-  DITFUSE_SHARED void epilogue(const Tile& tile, const Row& early, typename Tile::Values& h,
-                               Statistics statistics) const {
-    // A table's sum leaves no registers to keep addresses in.
+  DITFUSE_HOST_DEVICE void finish_tile(const Tile& tile, const Row& early, typename Tile::Values& h,
+                                       NormStats stats) const {
+    // With tables there are no registers to spare for addresses, so they are computed again.
     Row row = kTables ? locate(early.number) : early;
-    row.pick = early.pick;
-    if constexpr (kResidual) tile.store(row.residual_out, h);
-    if (row.pick == RowIndex::kOutOfRange) statistics.inverse_deviation = NAN;
-    tile.each([&](int i) { h[i] = statistics.normalize(h[i]); });
-    const auto add = [&](const auto& terms) { tile.each([&](int i) { h[i] += terms[i]; }); };
-    if (weight.present()) {
-      tile.visit(weight.first_row(),
-                 [&](const auto& w) { tile.each([&](int i) { h[i] *= w[i]; }); });
+    row.choice = early.choice;
+    if constexpr (kResidual) run_stages(tile, h, Store{row.residual_out});
+    // An index out of range makes the whole row NaN, and no modulation is read for it.
+    if (row.choice == RowIndex::kOutOfRange) stats.rstd = NAN;
+    run_stages(tile, h, Normalize{stats}, Affine<ColumnVector>{{weight}, {bias}});
+    if (row.choice != RowIndex::kOutOfRange) {
+      const ModulationRow<kTables> scales{scale, row.number, row.scales, row.choice};
+      const ModulationRow<kTables> shifts{shift, row.number, row.shifts, row.choice};
+      run_stages(tile, h, Modulate<ModulationRow<kTables>>{scales, shifts});
     }
-    if (bias.present()) tile.visit(bias.first_row(), add);
-    if (row.pick != RowIndex::kOutOfRange) {
-      scale.visit<kTables>(
-          tile, row.number, scale.choose(row.scales, row.pick),
-          [&](const auto& s) { tile.each([&](int i) { h[i] = fmaf(h[i], s[i], h[i]); }); });
-      shift.visit<kTables>(tile, row.number, shift.choose(row.shifts, row.pick), add);
-    }
-    tile.store(row.y, h);
+    run_stages(tile, h, Store{row.y});
   }
 };
 
@@ -179,7 +178,8 @@ void run_cpu(const RmsNorm& norm);
 void run_cpu(const FusedNorm& norm);
 void run_cuda(const RmsNorm& norm, const Stream& stream);
 void run_cuda(const FusedNorm& norm, const Stream& stream);
-// Compiled apart from run_cuda's other half, so that the two build side by side.
-void run_residual_norm(const FusedNorm& norm, const Stream& stream);
+// The half of run_cuda for calls with a residual. It has a file of its own, so that the two halves
+// compile in parallel.
+void run_cuda_with_residual(const FusedNorm& norm, const Stream& stream);
 
 }  // namespace ditfuse

@@ -1,12 +1,10 @@
-#include "backward/engine.cuh"
-#include "ops/norm/direct_backward.cuh"
+#include "ops/norm/specialized_backward.cuh"
 
 namespace ditfuse {
 
-void run_residual_norm(const Backward<NormBackward>& job, const Stream& stream) {
-  launch_backward<DirectNormBackward<true, true>, DirectNormBackward<true>>(
-      NormBackwardProgram<true>{job.parameters, {}}, job.pass, job.totals,
-      job.parameters.grad_y.dtype, stream);
+void run_cuda_with_residual(const Backward<NormBackward>& job, const Stream& stream) {
+  launch_backward<SpecializedNormBackward<true, true>, SpecializedNormBackward<true>>(
+      NormBackwardProgram<true>{job.op}, job, stream);
 }
 
 }  // namespace ditfuse

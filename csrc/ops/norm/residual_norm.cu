@@ -1,8 +1,8 @@
-#include "ops/norm/fused_norm.cuh"
+#include "ops/norm/specialized.cuh"
 
 namespace ditfuse {
 
-void run_residual_norm(const FusedNorm& norm, const Stream& stream) {
+void run_cuda_with_residual(const FusedNorm& norm, const Stream& stream) {
   launch_fused_norm<true>(norm, stream);
 }
 

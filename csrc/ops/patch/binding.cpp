@@ -1,8 +1,9 @@
-// The gather of patch embedding: images or videos become one row a patch, ordered as a flattened
-// convolution weight is. The matrix product that follows is PyTorch's.
+// The first half of patch embedding: gathers images or videos into one row for each patch, with the
+// columns in the order of a flattened convolution weight. PyTorch does the matrix product that
+// follows.
 #include "binding/call.h"
 #include "binding/registry.h"
-#include "gather/gather.h"
+#include "engines/gather/gather.h"
 
 namespace ditfuse {
 namespace {
@@ -16,7 +17,10 @@ Tensor patch_rows(Tensor x_tensor, int64_t frames, int64_t height, int64_t width
   const Axis space[] = {x.rank() == 5 ? x.axis(2) : Axis{1, 0}, x.axis(-2), x.axis(-1)};
   const int64_t patch[] = {frames, height, width};
 
-  Axes axes = {x.axis(0), {}, {}, {}, x.axis(1), {}, {}, {}};
+  // A view of x as [B, T, H, W] patches by [C, frames, height, width] columns.
+  Axes axes(8);
+  axes[0] = x.axis(0);
+  axes[4] = x.axis(1);
   int64_t tokens = 1;
   int64_t columns = x.size(1);
   for (int i = 0; i < 3; ++i) {
@@ -24,8 +28,8 @@ Tensor patch_rows(Tensor x_tensor, int64_t frames, int64_t height, int64_t width
       call.fail("x must hold at least one patch of frames, height and width [", frames, ", ",
                 height, ", ", width, "], each 1 or more, got ", shape_text(x.axes));
     }
-    axes[1 + i] = {space[i].size / patch[i], space[i].step * patch[i]};
-    axes[5 + i] = {patch[i], space[i].step};
+    axes[1 + i] = {space[i].size / patch[i], space[i].stride * patch[i]};
+    axes[5 + i] = {patch[i], space[i].stride};
     tokens *= axes[1 + i].size;
     columns *= patch[i];
   }

@@ -1,12 +1,11 @@
-#include "binding/gradients.h"
+#include "binding/passes.h"
 #include "binding/registry.h"
-#include "ops/residual/backward.h"
 #include "ops/residual/residual.h"
 
 namespace ditfuse {
 namespace {
 
-// Where eager PyTorch rounds `update * (gate + table)`.
+// Works out the dtypes to which eager PyTorch rounds `gate + table` and `update * (gate + table)`.
 void choose_dtypes(GatedResidual& op, const Call& call, const View& update, const View& gate,
                    const View& table) {
   const View& given = gate.present() ? gate : table;
@@ -16,7 +15,8 @@ void choose_dtypes(GatedResidual& op, const Call& call, const View& update, cons
     op.gate_dtype = promote(gate.dtype, table.dtype);
     op.product_dtype = promote(update.dtype, op.gate_dtype);
   } else if (given.present() && given.rank() == 0 && update.rank() > 0) {
-    // A tensor with no axes does not promote. CUDA casts it first; the CPU uses it as it is.
+    // A 0-d tensor takes no part in type promotion. PyTorch casts it to the other dtype first on
+    // CUDA, and uses its full value on the CPU.
     if (call.device().is_cuda()) op.gate_dtype = update.dtype;
   } else if (given.present()) {
     op.product_dtype = promote(update.dtype, given.dtype);
@@ -46,7 +46,8 @@ struct CheckedSum {
   }
 };
 
-// Copies an input whose rows are not dense, unless the kernel can read it as it is.
+// Copies an input whose columns are not contiguous, unless the transposed kernel can read it in
+// place.
 void set_inputs(GatedResidual& op, Call& call, const CheckedSum& sum, Result& out) {
   if (const auto residual = as_operand(sum.residual), update = as_operand(sum.update);
       residual && update && call.device().is_cuda()) {
@@ -54,8 +55,8 @@ void set_inputs(GatedResidual& op, Call& call, const CheckedSum& sum, Result& ou
     op.update = *update;
     if (op.transposed_input()) return;
   }
-  op.residual = call.operand(call.stream(sum.residual, out));
-  op.update = call.operand(call.stream(sum.update, out));
+  op.residual = call.operand(call.make_dense(sum.residual, out));
+  op.update = call.operand(call.make_dense(sum.update, out));
 }
 
 Tensor run(const Tensor& residual_tensor, const Tensor& update_tensor,
@@ -89,8 +90,8 @@ void gate_add_out(Tensor residual, Tensor update, OptionalTensor gate, Tensor ou
   run(residual, update, gate, gate_table, index, out);
 }
 
-// The residual's gradient is `grad` itself. Only its shape is used, and so is the update's unless
-// the gate's gradient is wanted.
+// The residual's gradient is `grad` itself, so it is not among the results. Only the shape of
+// `residual` is used, and the values of `update` are read only for the gate's gradient.
 auto gate_add_backward(Tensor grad, int64_t wanted, Tensor residual, Tensor update,
                        OptionalTensor gate, OptionalTensor gate_table, OptionalTensor index) {
   Call call("residual_gate_add_backward", "residual", residual);
@@ -101,17 +102,17 @@ auto gate_add_backward(Tensor grad, int64_t wanted, Tensor residual, Tensor upda
     gradients.zero_all();
     return gradients.take<3>();
   }
-  GatedSumBackward op{};
+  GatedResidualBackward op{};
   op.width = grad_sum.width();
   if (gradients.wants(sum.gate) || gradients.wants(sum.table)) {
-    op.update = call.operand(call.stream(sum.update));
+    op.update = call.operand(call.make_dense(sum.update));
   }
-  op.grad_sum = call.operand(gradients.stream(grad_sum, sum.update));
+  op.grad_sum = call.operand(gradients.make_dense(grad_sum, sum.update));
   op.grad_update = gradients.output(sum.update);
   op.gate = sum.gates.operands(call);
   op.index = sum.rules.index(call);
   Passes passes(call, gradients, grad_sum.rows(), op.width, op.index);
-  passes.add_modulation(kGateTerm, sum.gate, sum.table, sum.rules);
+  passes.add_modulation(kGateSlot, sum.gate, sum.table, sum.rules);
   passes.run(op, gradients.wants(sum.update));
   return gradients.take<3>();
 }

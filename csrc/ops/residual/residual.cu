@@ -1,17 +1,21 @@
 #include "ops/residual/residual.h"
 
-#include "map/transposed.cuh"
+#include "engines/backward/engine.cuh"
+#include "engines/elementwise/transposed.cuh"
 
 namespace ditfuse {
 
 void run_cuda(const GatedResidual& op, const Stream& stream) {
-  const auto launch_as = [&](const auto& program) {
+  with_constant(op.has_tables(), [&](auto tables) {
+    const GatedResidualProgram<tables> program{op};
     if (const Operand* input = op.transposed_input())
       return launch_transposed(program, *input, stream);
-    launch_map(program, op.out.dtype, stream);
-  };
-  if (op.has_tables()) return launch_as(GatedResidualProgram<true>{op});
-  launch_as(GatedResidualProgram<false>{op});
+    launch_elementwise(program, stream);
+  });
+}
+
+void run_cuda(const Backward<GatedResidualBackward>& job, const Stream& stream) {
+  launch_backward(GatedResidualBackwardProgram{job.op}, job, stream);
 }
 
 }  // namespace ditfuse

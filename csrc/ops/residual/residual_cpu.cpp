@@ -1,11 +1,16 @@
-#include "map/engine_cpu.h"
+#include "engines/backward/engine_cpu.h"
+#include "engines/elementwise/engine_cpu.h"
 #include "ops/residual/residual.h"
 
 namespace ditfuse {
 
 void run_cpu(const GatedResidual& op) {
-  if (op.has_tables()) return run_map(GatedResidualProgram<true>{op});
-  run_map(GatedResidualProgram<false>{op});
+  with_constant(op.has_tables(),
+                [&](auto tables) { run_elementwise(GatedResidualProgram<tables>{op}); });
+}
+
+void run_cpu(const Backward<GatedResidualBackward>& job) {
+  run_backward<kShortTile>(GatedResidualBackwardProgram{job.op}, job);
 }
 
 }  // namespace ditfuse

@@ -1,11 +1,11 @@
-#include "binding/gradients.h"
+#include "binding/passes.h"
 #include "binding/registry.h"
-#include "ops/rope/backward.h"
+#include "ops/rope/rope.h"
 
 namespace ditfuse {
 namespace {
 
-using Maybe = OptionalTensor;
+using OptionalTensor = OptionalTensor;
 
 struct SideViews {
   const View& x;
@@ -28,7 +28,8 @@ void check_heads(const Call& call, const View& q, const View& k, bool rotates) {
   }
 }
 
-// Whether the weight and bias span a whole token.
+// Checks one side's limits, weight and bias. Returns whether those span a whole token, which makes
+// the norm one across heads.
 bool check_side(const Call& call, const SideViews& side) {
   const View& x = side.x;
   const View& given = side.weight.present() ? side.weight : side.bias;
@@ -46,12 +47,11 @@ bool check_side(const Call& call, const SideViews& side) {
   return given.width() != x.width();
 }
 
-// A table broadcast over the tokens and heads of x.
+// Returns the table broadcast over the tokens and heads of x.
 Layout check_table(const Call& call, const View& table, const View& x) {
-  Layout layout = table;
-  if (table.rank() == 2) layout.axes.insert(layout.axes.begin() + 1, {1, 0});
   Axes shape = x.axes;
   shape.back().size = table.width();
+  const Layout layout = table.rank() == 2 ? table.with_unit_axis(1) : Layout(table);
   std::optional<Layout> result = broadcast_to(layout, shape);
   if (!result) {
     call.fail(table.name, " must be [S, ", table.width(), "] or broadcast to ", shape_text(shape),
@@ -60,6 +60,7 @@ Layout check_table(const Call& call, const View& table, const View& x) {
   return *std::move(result);
 }
 
+// Returns how many channels of a head are rotated.
 int64_t check_rotation(const Call& call, const View& q, const View& cos, const View& sin,
                        std::optional<int64_t> rotary_dim) {
   if (cos.present() != sin.present()) {
@@ -81,17 +82,17 @@ int64_t check_rotation(const Call& call, const View& q, const View& cos, const V
 }
 
 HeadOperand head_operand(Call& call, const Layout& layout) {
-  return {call.operand(layout.without_axis(-2)), layout.axis(-2).step};
+  return {call.operand(layout.without_axis(-2)), layout.axis(-2).stride};
 }
 
 struct Arguments {
   const Tensor& q;
-  const Maybe &k, &q_weight, &k_weight, &cos, &sin;
+  const OptionalTensor &k, &q_weight, &k_weight, &cos, &sin;
   std::optional<bool> rms;
   bool interleaved;
   double eps;
   std::optional<int64_t> rotary_dim;
-  const Maybe &q_bias, &k_bias;
+  const OptionalTensor &q_bias, &k_bias;
 };
 
 class Checked {
@@ -133,18 +134,18 @@ class Checked {
     return rope;
   }
 
-  // Of a side that is not empty; `x` is its activation with dense rows.
+  // The side must not be empty. `x` is its input with contiguous columns.
   RopeSide side(const SideViews& views, const Layout& x, const Layout* out) const {
     const auto parameter = [&](const View& view) {
-      const bool steps = views.across_heads && view.present();
-      return HeadOperand{call_.operand(view), steps ? x.width() * view.axis(0).step : 0};
+      const bool per_head = views.across_heads && view.present();
+      return HeadOperand{call_.operand(view), per_head ? x.width() * view.axis(0).stride : 0};
     };
     RopeSide side;
     side.heads = static_cast<int>(x.size(-2));
     side.tokens = x.rows() / side.heads;
     side.across_heads = views.across_heads;
-    side.population =
-        Population::of(x.width() * (side.across_heads ? side.heads : 1), arguments_.eps);
+    side.constants =
+        NormConstants::of(x.width() * (side.across_heads ? side.heads : 1), arguments_.eps);
     side.x = head_operand(call_, x);
     if (out) side.out = head_operand(call_, *out);
     side.weight = parameter(views.weight);
@@ -155,7 +156,8 @@ class Checked {
   SideViews q, k;
 
  private:
-  static const View& used(Call& call, const char* name, const Maybe& tensor, bool is_used) {
+  static const View& used(Call& call, const char* name, const OptionalTensor& tensor,
+                          bool is_used) {
     return call.floats(name, is_used ? tensor : std::nullopt);
   }
 
@@ -165,7 +167,8 @@ class Checked {
   int64_t rotary_size_;
 };
 
-std::tuple<Tensor, Tensor> run(const Arguments& a, const Maybe& given_q, const Maybe& given_k) {
+std::tuple<Tensor, Tensor> run(const Arguments& a, const OptionalTensor& given_q = {},
+                               const OptionalTensor& given_k = {}) {
   Call call("qk_norm_rope", "q", a.q);
   const Checked checked(call, a);
   const SideViews &q = checked.q, &k = checked.k;
@@ -178,7 +181,7 @@ std::tuple<Tensor, Tensor> run(const Arguments& a, const Maybe& given_q, const M
       a.k ? call.result("k_out", given_k, k.x, {&k.x}) : call.result(q.x.dtype, {{0, 0}});
   const auto side = [&](const SideViews& views, Result& out) {
     if (out.layout.empty()) return RopeSide{};
-    return checked.side(views, call.stream(views.x, out), &out.layout);
+    return checked.side(views, call.make_dense(views.x, out), &out.layout);
   };
   if (!q_out.layout.empty() || !k_out.layout.empty()) {
     call.run(Rope{checked.settings(), {side(q, q_out), side(k, k_out)}});
@@ -192,13 +195,14 @@ RopeSettings transposed_settings(const Checked& checked) {
   return settings;
 }
 
-// The inputs are not read, and need not even have been kept.
+// Without a norm, the backward is the forward kernel with the rotation transposed. Only the shapes
+// of q and k are used, so autograd need not keep their values.
 void run_rotation_backward(Call& call, const Checked& checked, const View& grad_q,
                            const View& grad_k, Gradients& gradients) {
   const auto side = [&](const SideViews& views, const View& grad) {
     if (!grad.present()) gradients.zero({&views.x});
     if (!grad.present() || views.x.empty() || !gradients.wants(views.x)) return RopeSide{};
-    return checked.side(views, gradients.stream(grad, views.x), &gradients.of(views.x).layout);
+    return checked.side(views, gradients.make_dense(grad, views.x), &gradients.of(views.x).layout);
   };
   const RopeSide q = side(checked.q, grad_q), k = side(checked.k, grad_k);
   if (q.rows() + k.rows() > 0) call.run(Rope{transposed_settings(checked), {q, k}});
@@ -209,20 +213,22 @@ void run_side_backward(Call& call, const Checked& checked, const SideViews& view
   if (!grad.present() || views.x.empty())
     return gradients.zero({&views.x, &views.weight, &views.bias});
   const bool writes_input = gradients.wants(views.x);
-  const Layout incoming = gradients.stream(grad, views.x);
+  const Layout incoming = gradients.make_dense(grad, views.x);
   RopeBackward rope{transposed_settings(checked), {}, head_operand(call, incoming)};
-  const Layout x = call.stream(views.x);
+  const Layout x = call.make_dense(views.x);
   rope.side = checked.side(views, x, writes_input ? &gradients.of(views.x).layout : nullptr);
   const int64_t width = x.width() * (views.across_heads ? rope.side.heads : 1);
   Passes passes(call, gradients, rope.side.rows(), width);
-  passes.add_vector(kWeightTerm, views.weight);
-  passes.add_vector(kBiasTerm, views.bias);
+  passes.add_vector(kWeightSlot, views.weight);
+  passes.add_vector(kBiasSlot, views.bias);
   passes.run(rope, writes_input);
 }
 
-auto rope_backward(Maybe grad_q, Maybe grad_k, int64_t wanted, Tensor q, Maybe k, Maybe q_weight,
-                   Maybe k_weight, Maybe cos, Maybe sin, std::optional<bool> rms, bool interleaved,
-                   double eps, std::optional<int64_t> rotary_dim, Maybe q_bias, Maybe k_bias) {
+auto rope_backward(OptionalTensor grad_q, OptionalTensor grad_k, int64_t wanted, Tensor q,
+                   OptionalTensor k, OptionalTensor q_weight, OptionalTensor k_weight,
+                   OptionalTensor cos, OptionalTensor sin, std::optional<bool> rms,
+                   bool interleaved, double eps, std::optional<int64_t> rotary_dim,
+                   OptionalTensor q_bias, OptionalTensor k_bias) {
   Call call("qk_norm_rope_backward", "q", q);
   const Arguments a{q,   k,           q_weight, k_weight,   cos,    sin,
                     rms, interleaved, eps,      rotary_dim, q_bias, k_bias};
@@ -241,18 +247,19 @@ auto rope_backward(Maybe grad_q, Maybe grad_k, int64_t wanted, Tensor q, Maybe k
   return gradients.take<6>();
 }
 
-std::tuple<Tensor, Tensor> rope(Tensor q, Maybe k, Maybe q_weight, Maybe k_weight, Maybe cos,
-                                Maybe sin, std::optional<bool> rms, bool interleaved, double eps,
-                                std::optional<int64_t> rotary_dim, Maybe q_bias, Maybe k_bias) {
+std::tuple<Tensor, Tensor> rope(Tensor q, OptionalTensor k, OptionalTensor q_weight,
+                                OptionalTensor k_weight, OptionalTensor cos, OptionalTensor sin,
+                                std::optional<bool> rms, bool interleaved, double eps,
+                                std::optional<int64_t> rotary_dim, OptionalTensor q_bias,
+                                OptionalTensor k_bias) {
   return run(
-      {q, k, q_weight, k_weight, cos, sin, rms, interleaved, eps, rotary_dim, q_bias, k_bias}, {},
-      {});
+      {q, k, q_weight, k_weight, cos, sin, rms, interleaved, eps, rotary_dim, q_bias, k_bias});
 }
 
-void rope_out(Tensor q, Maybe k, Maybe q_weight, Maybe k_weight, Maybe cos, Maybe sin,
-              std::optional<bool> rms, bool interleaved, double eps,
-              std::optional<int64_t> rotary_dim, Maybe q_bias, Maybe k_bias, Tensor q_out,
-              Maybe k_out) {
+void rope_out(Tensor q, OptionalTensor k, OptionalTensor q_weight, OptionalTensor k_weight,
+              OptionalTensor cos, OptionalTensor sin, std::optional<bool> rms, bool interleaved,
+              double eps, std::optional<int64_t> rotary_dim, OptionalTensor q_bias,
+              OptionalTensor k_bias, Tensor q_out, OptionalTensor k_out) {
   run({q, k, q_weight, k_weight, cos, sin, rms, interleaved, eps, rotary_dim, q_bias, k_bias},
       q_out, k_out);
 }

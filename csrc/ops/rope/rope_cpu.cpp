@@ -1,5 +1,5 @@
+#include "engines/backward/engine_cpu.h"
 #include "ops/rope/rope.h"
-#include "row/engine_cpu.h"
 
 namespace ditfuse {
 
@@ -9,10 +9,14 @@ void run_cpu(const Rope& rope) {
     if (side.rows() == 0) continue;
     const int64_t width = int64_t{rope.head_size} * (side.across_heads ? side.heads : 1);
     parallel_for(side.rows(), width, [&](int64_t row) {
-      CpuTeam<kShortTile> team;
-      rope.run_row(team, side, static_cast<uint32_t>(row), true);
+      CpuRowGroup<kShortTile> group;
+      rope.run_row(group, side, static_cast<uint32_t>(row), true);
     });
   }
+}
+
+void run_cpu(const Backward<RopeBackward>& job) {
+  run_backward<kShortTile>(GeneralRopeBackward{job.op}, job);
 }
 
 }  // namespace ditfuse

@@ -1,17 +1,21 @@
-// A thread of the fast rotary kernels, which holds four pairs of a head's channels, and the
-// operands that such threads can take.
+// One thread of the packed rotary kernels, forward and backward, and the test for inputs that they
+// can take. A thread holds eight channels of a head, which are four whole pairs, so a rotation
+// needs no exchange between threads.
 #pragma once
 
 #include <algorithm>
 
+#include "common/constant.h"
 #include "common/pack.cuh"
+#include "common/prefetch.cuh"
 #include "ops/rope/rope.h"
 
 namespace ditfuse {
 
 inline constexpr int kChannelsPerThread = 8;
 
-// The parts of a complex64 table hold one value a pair, in every other float.
+// kComplex is for the real and imaginary parts of a complex64 table: one value a pair, in every
+// other float.
 enum class TableForm : uint8_t { kPerChannel, kPerPair, kComplex };
 
 struct RopeTables {
@@ -21,7 +25,7 @@ struct RopeTables {
   static RopeTables of(const RopeSettings& rope) {
     const Operand &cos = rope.cos.tokens, &sin = rope.sin.tokens;
     const auto is_complex_part = [](const Operand& table) {
-      return table.dtype == DType::kFloat32 && table.column_step == 2 * sizeof(float);
+      return table.dtype == DType::kFloat32 && table.column_stride == 2 * sizeof(float);
     };
     const bool complex = is_complex_part(cos) && is_complex_part(sin);
     const TableForm per_pair = complex ? TableForm::kComplex : TableForm::kPerPair;
@@ -36,17 +40,20 @@ class RopeThread {
   using Channels = Floats<kChannelsPerThread>;
   static constexpr int kQuad = kChannelsPerThread / 2;
 
-  // The thread's channels are two quads: neighbours when interleaved, otherwise partners.
-  DITFUSE_DEVICE RopeThread(const RopeSettings& rope, int lane)
-      : first_pair_(lane * kQuad), rotates_(lane * kChannelsPerThread < rope.rotary_size) {
+  // `rank` is the thread's number within its head. Its channels are two runs of four ("quads").
+  // When pairs are interleaved the quads are adjacent; otherwise each channel of the first is
+  // paired with one of the second. Threads past rotary_size split the unrotated channels in the
+  // same way.
+  DITFUSE_DEVICE RopeThread(const RopeSettings& rope, int rank)
+      : first_pair_(rank * kQuad), rotates_(rank * kChannelsPerThread < rope.rotary_size) {
     const int half = rope.rotary_size / 2;
-    low_ = kInterleaved ? lane * kChannelsPerThread : first_pair_ + (rotates_ ? 0 : half);
+    low_ = kInterleaved ? rank * kChannelsPerThread : first_pair_ + (rotates_ ? 0 : half);
     gap_ = rotates_ ? half : rope.head_size / 2 - half;
   }
 
   DITFUSE_DEVICE bool rotates() const { return rotates_; }
 
-  // Where load and store find this thread's channels of a head.
+  // The address of this thread's first channel in a head, for load and store.
   DITFUSE_DEVICE char* within(const Span& head) const { return head.data + low_ * sizeof(T); }
 
   template <class F>
@@ -55,11 +62,12 @@ class RopeThread {
     for (int i = 0; i < kChannelsPerThread; ++i) f(i);
   }
 
-  // One head's channels as they lie in memory, in one vector where they are neighbours.
+  // The thread's channels of one head in their storage format. They are one vector if they are
+  // adjacent and fit in 16 bytes, and otherwise two.
   static constexpr int kRun = kInterleaved && sizeof(T) == 2 ? kChannelsPerThread : kQuad;
   using Head = Packs<T, kRun, kChannelsPerThread / kRun>;
 
-  template <Caching kCaching = Caching::kUsual>
+  template <Caching kCaching = Caching::kDefault>
   DITFUSE_DEVICE void load(const char* from, Head& head) const {
     DITFUSE_UNROLL
     for (int i = 0; i < kChannelsPerThread; i += kRun) {
@@ -74,16 +82,16 @@ class RopeThread {
     }
   }
 
-  DITFUSE_DEVICE void request(const char* from) const {
-    request_line(from);
-    if (!kInterleaved) request_line(from + gap() * sizeof(T));
+  DITFUSE_DEVICE void prefetch_l2(const char* from) const {
+    prefetch_line_l2(from);
+    if (!kInterleaved) prefetch_line_l2(from + gap() * sizeof(T));
   }
 
-  DITFUSE_DEVICE void request_tables(const Span& span, const RopeTables& tables) const {
+  DITFUSE_DEVICE void prefetch_tables_l2(const Span& span, const RopeTables& tables) const {
     const char* const first =
         span.from(tables.form == TableForm::kPerChannel ? low_ : first_pair_).data;
-    request_line(first);
-    request_line(first + tables.cos_to_sin);
+    prefetch_line_l2(first);
+    prefetch_line_l2(first + tables.cos_to_sin);
   }
 
   DITFUSE_DEVICE void write_floats(char* head, const float* values) const {
@@ -98,7 +106,7 @@ class RopeThread {
     });
   }
 
-  // Both tables are asked for before either is used, so that they cost one trip to memory.
+  // Both loads are issued before either result is used, so that their latencies overlap.
   DITFUSE_DEVICE void read_tables(const Span& span, const RopeTables& tables, Channels& cos,
                                   Channels& sin) const {
     const auto spread = [&](auto&& cosines, auto&& sines) {
@@ -111,8 +119,8 @@ class RopeThread {
     if (tables.form == TableForm::kComplex) {
       const char* const parts = span.data + first_pair_ * 8;
       return spread(
-          [&](int pair) { return ditfuse::load<float>(parts + 8 * pair); },
-          [&](int pair) { return ditfuse::load<float>(parts + tables.cos_to_sin + 8 * pair); });
+          [&](int pair) { return ditfuse::load_as<float>(parts + 8 * pair); },
+          [&](int pair) { return ditfuse::load_as<float>(parts + tables.cos_to_sin + 8 * pair); });
     }
     with_parameter_type(span.dtype, [&](auto type) {
       using U = decltype(type);
@@ -123,8 +131,8 @@ class RopeThread {
       } else {
         Pack<U, kQuad> cosines, sines;
         const char* const pairs = span.data + first_pair_ * sizeof(U);
-        cosines.template load<Caching::kUsual>(pairs);
-        sines.template load<Caching::kUsual>(pairs + tables.cos_to_sin);
+        cosines.template load<Caching::kDefault>(pairs);
+        sines.template load<Caching::kDefault>(pairs + tables.cos_to_sin);
         spread([&](int pair) { return cosines[pair]; }, [&](int pair) { return sines[pair]; });
       }
     });
@@ -166,8 +174,8 @@ class RopeThread {
   DITFUSE_DEVICE Quads<U> read_quads(const char* head) const {
     Quads<U> quads;
     const char* const low = head + low_ * sizeof(U);
-    quads.low.template load<Caching::kUsual>(low);
-    quads.high.template load<Caching::kUsual>(low + gap() * sizeof(U));
+    quads.low.template load<Caching::kDefault>(low);
+    quads.high.template load<Caching::kDefault>(low + gap() * sizeof(U));
     return quads;
   }
 
@@ -179,17 +187,13 @@ class RopeThread {
   uint32_t gap_;  // channels from there to the second
 };
 
-template <bool kValue>
-struct Constant {
-  constexpr DITFUSE_SHARED operator bool() const { return kValue; }
-};
-
-// What a statistic needs of a tile, for one head's channels.
+// The part of the tile interface that the norm's statistics need, for a thread's channels of one
+// head. A head that is not `live` adds nothing.
 struct HeadTile {
   bool live;
 
   template <class F>
-  DITFUSE_DEVICE float sum(F&& f) const {
+  DITFUSE_DEVICE float reduce(Sum, F&& f) const {
     float total = 0.0f;
     DITFUSE_UNROLL
     for (int i = 0; i < kChannelsPerThread; ++i) total = f(i, total);
@@ -197,31 +201,33 @@ struct HeadTile {
   }
 };
 
-// Without a rotation either arrangement works, and this one has the wider loads.
+// Whether a thread's eight channels are adjacent. Without a rotation either arrangement works, and
+// this one has the wider loads.
 inline bool holds_neighbours(const RopeSettings& rope) {
   return rope.interleaved || rope.rotary_size == 0;
 }
 
 inline bool same_strides(const HeadOperand& a, const HeadOperand& b) {
   const Operand &x = a.tokens, &y = b.tokens;
-  for (int j = 0; j < Operand::kMaxJumps; ++j) {
-    if (x.jumps[j].bytes != y.jumps[j].bytes) return false;
+  for (int j = 0; j < Operand::kMaxOuterStrides; ++j) {
+    if (x.outer_strides[j].bytes != y.outer_strides[j].bytes) return false;
   }
-  return x.dtype == y.dtype && x.row_step == y.row_step && a.head_step == b.head_step;
+  return x.dtype == y.dtype && x.row_stride == y.row_stride && a.head_stride == b.head_stride;
 }
 
+// Whether RopeThread's vector loads and stores can take this side's tensors.
 inline bool suits_rope_threads(const RopeSettings& rope, const RopeSide& side,
-                               std::initializer_list<const Operand*> streams) {
+                               std::initializer_list<const Operand*> activations) {
   const auto readable = [&](const HeadOperand& parameter) {
     const Operand& own = parameter.tokens;
-    return !own.present() || (own.packs(kChannelsPerThread / 2) &&
+    return !own.present() || (own.is_vectorizable(kChannelsPerThread / 2) &&
                               (own.dtype == side.x.tokens.dtype || own.dtype == DType::kFloat32));
   };
   const int count = holds_neighbours(rope) ? kChannelsPerThread : kChannelsPerThread / 2;
   const bool complex = RopeTables::of(rope).form == TableForm::kComplex;
-  return packable(count, rope.head_size, streams) && readable(side.weight) && readable(side.bias) &&
-         rope.head_size % kChannelsPerThread == 0 && rope.rotary_size % kChannelsPerThread == 0 &&
-         same_strides(rope.cos, rope.sin) &&
+  return packable(count, rope.head_size, activations) && readable(side.weight) &&
+         readable(side.bias) && rope.head_size % kChannelsPerThread == 0 &&
+         rope.rotary_size % kChannelsPerThread == 0 && same_strides(rope.cos, rope.sin) &&
          (complex || (readable(rope.cos) && readable(rope.sin)));
 }
 
@@ -229,12 +235,10 @@ inline bool suits_rope_threads(const RopeSettings& rope, const RopeSide& side,
 template <class F>
 void with_rope_thread(const RopeSettings& rope, const RopeSide& side, F&& f) {
   with_float_type(side.x.tokens.dtype, [&](auto type) {
-    const auto with_span = [&](auto interleaved) {
-      if (side.across_heads) return f(type, interleaved, Constant<true>{});
-      f(type, interleaved, Constant<false>{});
-    };
-    if (holds_neighbours(rope)) return with_span(Constant<true>{});
-    with_span(Constant<false>{});
+    with_constant(holds_neighbours(rope), [&](auto interleaved) {
+      with_constant(side.across_heads,
+                    [&](auto across_heads) { f(type, interleaved, across_heads); });
+    });
   });
 }
 

@@ -16,7 +16,8 @@ DType result_dtype(const Call& call, std::optional<ScalarType> asked) {
   call.fail("out_dtype must be float16, bfloat16 or float32, got ", toString(*asked));
 }
 
-// Timesteps a thread: as many as still leave enough threads to fill the device.
+// How many timesteps a thread takes: as many as possible while there are still enough threads to
+// fill the device.
 int64_t group_size(const Call& call, int64_t timesteps, int64_t frequencies) {
   const int64_t angles = timesteps * frequencies;
   if (!call.device().is_cuda()) return std::clamp<int64_t>(angles >> 11, 1, 64);
@@ -48,7 +49,7 @@ Tensor embed(Tensor t_tensor, int64_t dim, bool flip_sin_to_cos, double shift, d
 
   const auto columns_from = [&](int64_t first) {
     const int size = info(out.layout.dtype).size;
-    return EvenRows{out.layout.data + first * size, dim * size, out.layout.dtype};
+    return PitchedRows{out.layout.data + first * size, dim * size, out.layout.dtype};
   };
   const int64_t group = group_size(call, column.rows(), half);
   TimestepEmbedding op{};
@@ -62,8 +63,8 @@ Tensor embed(Tensor t_tensor, int64_t dim, bool flip_sin_to_cos, double shift, d
   op.cosines = columns_from(flip_sin_to_cos ? 0 : half);
   if (dim % 2 == 1) op.padding = columns_from(dim - 1);
   if (dim == 1) {
-    // No frequencies: one stand-in keeps the launch alive, and the padding overwrites what it
-    // wrote.
+    // There are no frequencies, but the zero column must still be written. So run with one dummy
+    // frequency, whose results the padding then overwrites.
     op.width = 1;
     op.octaves_per_column = 0;
   }

@@ -11,18 +11,20 @@
 namespace ditfuse {
 
 struct TimestepEmbedding {
-  // A frequency costs more than a sine, so a thread keeps its frequencies for a group of timesteps.
+  // Computing a frequency costs more than a sine, so a thread reuses its frequencies for `group`
+  // consecutive timesteps. To the elementwise engine, such a group is one row.
   int64_t rows;   // of groups
   int64_t width;  // frequencies
   uint32_t group;
   uint32_t timesteps;
-  // Each later run of frequencies is a multiple of the first, which saves most of the powers.
+  // The frequencies are a geometric series, so each run of kRun is the first run times one factor.
+  // That takes one exp2 for every kRun columns.
   static constexpr int kRun = 4;
   double first_frequencies[kRun];  // in turns for each unit of t
   double octaves_per_column;
   Operand t;
-  EvenRows sines, cosines;
-  EvenRows padding;  // the zero column of an odd dim
+  PitchedRows sines, cosines;
+  PitchedRows padding;  // the zero column of an odd dim
 
   static std::string name() { return "timestep_embedding"; }
   bool packable(int count) const { return width % count == 0 && !padding.present(); }
@@ -34,7 +36,7 @@ struct TimestepEmbedding {
   };
 
   template <class Tile>
-  DITFUSE_SHARED Group<Tile::kSize> prepare(const Tile& tile, uint32_t number) const {
+  DITFUSE_HOST_DEVICE Group<Tile::kSize> prepare(const Tile& tile, uint32_t number) const {
     Group<Tile::kSize> result;
     result.begin = number * group;
     result.end = result.begin + group < timesteps ? result.begin + group : timesteps;
@@ -46,15 +48,15 @@ struct TimestepEmbedding {
     return result;
   }
 
-  DITFUSE_SHARED double timestep(uint32_t row) const {
+  DITFUSE_HOST_DEVICE double timestep(uint32_t row) const {
     const char* const address = t.row(row).data;
-    if (t.dtype <= DType::kFloat32) return load_float(address, t.dtype);
-    if (t.dtype == DType::kFloat64) return load<double>(address);
+    if (is_kernel_float(t.dtype)) return load_float(address, t.dtype);
+    if (t.dtype == DType::kFloat64) return load_as<double>(address);
     return load_integer<double>(address, t.dtype);
   }
 
   template <class Tile>
-  DITFUSE_SHARED void operator()(const Tile& tile, const Group<Tile::kSize>& own) const {
+  DITFUSE_HOST_DEVICE void operator()(const Tile& tile, const Group<Tile::kSize>& own) const {
     for (uint32_t row = own.begin; row < own.end; ++row) {
       const double time = timestep(row);
       typename Tile::Values sine, cosine;

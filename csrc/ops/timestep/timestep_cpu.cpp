@@ -1,8 +1,8 @@
-#include "map/engine_cpu.h"
+#include "engines/elementwise/engine_cpu.h"
 #include "ops/timestep/timestep.h"
 
 namespace ditfuse {
 
-void run_cpu(const TimestepEmbedding& op) { run_map(op, op.group); }
+void run_cpu(const TimestepEmbedding& op) { run_elementwise(op, op.group); }
 
 }  // namespace ditfuse

@@ -1,0 +1,123 @@
+// The row engine on CUDA.
+#pragma once
+
+#include <algorithm>
+
+#include "common/launch.cuh"
+#include "common/prefetch.cuh"
+#include "engines/row/engine.h"
+#include "engines/row/plan.h"
+#include "engines/row/row_group.cuh"
+
+namespace ditfuse {
+
+// Registers are capped because the compiler would otherwise use so many that too few rows fit on an
+// SM to keep memory busy.
+template <class Program, class Group, int kRegisters>
+__global__ void __maxnreg__(kRegisters)
+    row_kernel(Overlap overlap, RowPrefetch prefetch, const __grid_constant__ Program program) {
+  const uint32_t number = blockIdx.x * blockDim.y + threadIdx.y;
+  const bool has_row = number < program.rows;
+  const int width = has_row ? program.width : 0;
+  const auto row = program.locate(has_row ? number : 0);
+  Group group(width);
+  wait_for_previous_kernel(overlap);
+  prefetch.issue(program, number, program.rows, program.width);
+  process_row(program, group, row, width);
+  finish_l1_prefetches();
+}
+
+// Lowers `wanted` until a block of `max_threads` fits on an SM. Registers are allocated in eights.
+constexpr int limit_registers(int wanted, int max_threads) {
+  return std::min({wanted, kRegistersPerSm / max_threads / 8 * 8, 255});
+}
+
+// Returns false, without launching, if the group keeps its row in shared memory and the card has
+// too little. `shared_words` is for one thread.
+template <class Group, int kRegisters, class Program>
+bool launch_row_kernel(const Program& program, int threads, int shared_words,
+                       const Stream& stream) {
+  const auto kernel = row_kernel<Program, Group, kRegisters>;
+  const int rows = rows_per_block(threads);
+  Block block{dim3(threads, rows)};
+  block.shared_bytes = threads * rows * shared_words * sizeof(uint32_t);
+  if (Group::kRowInSharedMemory && resident_blocks(kernel, block) == 0) return false;
+  launch(cuda_variant<Program, typename Group::Tile>, kernel, ceil_div(program.rows, rows), block,
+         stream, RowPrefetch::of(program, program.rows, program.width, stream), program);
+  return true;
+}
+
+template <class Program, class Tile>
+inline constexpr int kPackedRegisters = limit_registers(
+    Program::max_registers(Tile::kVectors), max_threads_per_row(Tile::kVectors, Tile::kSize));
+
+template <class Program>
+void launch_unpacked_rows(const Program& program, const RowPlan& plan, const Stream& stream) {
+  // Single elements take a register each, about as many in all as a thread with four vectors needs.
+  constexpr int kWanted = Program::max_registers(4);
+  const auto launch_in_registers = [&](auto elements) {
+    constexpr int kRegisters = limit_registers(kWanted, kMaxDenseThreads);
+    using Wide = RegisterRowGroup<ElementTile<elements, kWarpSize>>;
+    using Narrow = RegisterRowGroup<ElementTile<elements, kNarrowGroupSize>>;
+    return plan.group_size == kWarpSize
+               ? launch_row_kernel<Wide, kRegisters>(program, plan.threads_per_row, 0, stream)
+               : launch_row_kernel<Narrow, kRegisters>(program, plan.threads_per_row, 0, stream);
+  };
+  const auto launch_dense = [&] {
+    if (plan.elements_per_thread == kFewerDenseElements)
+      return launch_in_registers(std::integral_constant<int, kFewerDenseElements>{});
+    const int iterations =
+        static_cast<int>(ceil_div(program.width, plan.threads_per_row * kDenseElements));
+    if (iterations == 1) return launch_in_registers(std::integral_constant<int, kDenseElements>{});
+    return launch_row_kernel<SharedMemoryRowGroup<kDenseElements>,
+                             limit_registers(kWanted * 3 / 2, kMaxSharedMemoryThreads)>(
+        program, plan.threads_per_row, iterations * kDenseElements, stream);
+  };
+  if (plan.group_size != 0 && launch_dense()) return;
+  launch_row_kernel<LoopingRowGroup<ElementTile<kLoopingElements>>,
+                    limit_registers(2 * kWanted, kMaxLoopingThreads)>(
+      program, plan_looping(program.width).threads_per_row, 0, stream);
+}
+
+// Returns false, without launching, if Specialized cannot take this call. It is void where the op
+// has no specialized program for this tile.
+template <class Specialized, class Tile, class Program>
+bool launch_specialized_rows([[maybe_unused]] const Program& program, [[maybe_unused]] int threads,
+                             [[maybe_unused]] const Stream& stream) {
+  if constexpr (std::is_void_v<Specialized>) {
+    return false;
+  } else {
+    constexpr int kRegisters = kPackedRegisters<Specialized, Tile>;
+    // A specialized program uses more registers. Take it only if an SM still holds as many rows as
+    // with the general program, or at least kEnoughRowsPerSm.
+    const auto rows_per_sm = [&](int max_registers) {
+      return std::min(kRegistersPerSm / (threads * max_registers), Specialized::kEnoughRowsPerSm);
+    };
+    return Specialized::can_implement(program) &&
+           rows_per_sm(kRegisters) >= rows_per_sm(kPackedRegisters<Program, Tile>) &&
+           launch_row_kernel<RegisterRowGroup<Tile>, kRegisters>(Specialized(program), threads, 0,
+                                                                 stream);
+  }
+}
+
+// The engine's entry point. Each Specialized<Tile> is a faster program for some of the packed
+// calls. It is constructed from `program`, has can_implement(program), and must give the same bits.
+// The first that applies is launched.
+template <template <class> class... Specialized, class Program>
+void launch_rows(const Program& program, const Stream& stream) {
+  const DType dtype = program.dtype();
+  const int size = info(dtype).size;
+  const bool packable = program.packable(kVectorBytes / size);
+  const RowPlan plan = plan_row(program.width, size, packable, packable || program.packable(1));
+  if (plan.vectors_per_thread == 0) return launch_unpacked_rows(program, plan, stream);
+  with_packed_tile<2, 3, 4>(dtype, plan.vectors_per_thread, [&](auto* tile) {
+    using Tile = std::remove_pointer_t<decltype(tile)>;
+    if ((launch_specialized_rows<Specialized<Tile>, Tile>(program, plan.threads_per_row, stream) ||
+         ...))
+      return;
+    launch_row_kernel<RegisterRowGroup<Tile>, kPackedRegisters<Program, Tile>>(
+        program, plan.threads_per_row, Tile::kPrefetchWords, stream);
+  });
+}
+
+}  // namespace ditfuse

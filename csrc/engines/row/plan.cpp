@@ -1,0 +1,62 @@
+#include "engines/row/plan.h"
+
+#include <algorithm>
+
+#include "common/packable.h"
+#include "common/threads.h"
+
+namespace ditfuse {
+
+RowPlan plan_looping(int64_t width) {
+  const int64_t threads = round_threads(ceil_div(width, kLoopingElements));
+  return {static_cast<int>(std::min<int64_t>(threads, kMaxLoopingThreads)), 0};
+}
+
+static RowPlan plan_dense(int64_t width) {
+  if (width > kMaxSharedMemoryWidth) return plan_looping(width);
+  if (width > kMaxDenseThreads * kDenseElements) {
+    constexpr int kIterations = 4;  // of the loop along the row
+    const int64_t threads = round_threads(ceil_div(width, kIterations * kDenseElements));
+    return {static_cast<int>(std::min<int64_t>(threads, kMaxSharedMemoryThreads)), 0, kWarpSize,
+            kDenseElements};
+  }
+  // Interleaving a whole warp touches the fewest cache lines, but on a narrow row most of its
+  // elements would lie past the end.
+  const int group_size = 2 * width > kWarpSize * kDenseElements ? kWarpSize : kNarrowGroupSize;
+  const auto with = [&](int elements) {
+    const int64_t groups = ceil_div(width, group_size * elements);
+    return RowPlan{static_cast<int>(round_threads(groups * group_size)), 0, group_size, elements};
+  };
+  // Elements past the end still cost instructions, so take fewer unless that needs more threads.
+  const RowPlan most = with(kDenseElements), fewer = with(kFewerDenseElements);
+  return fewer.threads_per_row == most.threads_per_row ? fewer : most;
+}
+
+RowPlan plan_row(int64_t width, int element_size, bool packable, bool dense) {
+  const int per_vector = kVectorBytes / element_size;
+  const int64_t row_vectors = width / per_vector;
+  if (!packable || width % per_vector != 0 || width > kMaxPackedWidth) {
+    return dense ? plan_dense(width) : plan_looping(width);
+  }
+  const auto with = [&](int vectors) {
+    return RowPlan{static_cast<int>(round_threads(ceil_div(row_vectors, vectors))), vectors};
+  };
+  // A narrow row gets as many threads as possible. With fewer, each row's share of a warp's load
+  // would be a few scattered sectors.
+  if (row_vectors <= kWarpSize) return with(2);
+  // Choose the layout that wastes the fewest vectors past the end of the row. A tie goes to the
+  // earlier candidate, unless its block is large and the later one needs fewer threads.
+  RowPlan best{kMaxPackedWidth, 1};
+  for (const int vectors : {3, 2, 4}) {
+    const RowPlan plan = with(vectors);
+    if (plan.threads_per_row > max_threads_per_row(vectors, vectors * per_vector)) continue;
+    const int saved = best.threads_per_row * best.vectors_per_thread -
+                      plan.threads_per_row * plan.vectors_per_thread;
+    if (saved > 0 || (saved == 0 && best.threads_per_row > kSmallBlockThreads &&
+                      plan.threads_per_row < best.threads_per_row))
+      best = plan;
+  }
+  return best;
+}
+
+}  // namespace ditfuse

@@ -1,0 +1,108 @@
+// The CUDA row groups, which differ in where the row is kept between sweeps. A group is the
+// blockDim.x threads that share a threadIdx.y. The interface is described in engine.h.
+#pragma once
+
+#include "common/reduce.cuh"
+#include "common/tile.cuh"
+
+namespace ditfuse {
+
+// Holds the whole row in registers, one tile a thread.
+template <class TileType, class Reducer = RowReducer>
+struct RegisterRowGroup : Reducer {
+  using Tile = TileType;
+  static constexpr bool kRowInRegisters = true;
+  static constexpr bool kRowInSharedMemory = false;
+
+  Tile tile;
+
+  DITFUSE_DEVICE explicit RegisterRowGroup(int64_t width)
+      : tile(0, width, threadIdx.x, blockDim.x) {
+    tile.precompute();
+  }
+
+  DITFUSE_DEVICE bool fits(int64_t) const { return true; }
+
+  template <class F>
+  DITFUSE_DEVICE void each_tile(int64_t, F&& f) const {
+    f(tile);
+  }
+};
+
+// Loops along a row of any width, and reads it from global memory again in each sweep.
+template <class TileType, class Reducer = RowReducer>
+struct LoopingRowGroup : Reducer {
+  using Tile = TileType;
+  using Total = double;  // so that a sum's error does not grow with the width
+  static constexpr bool kRowInRegisters = false;
+  static constexpr bool kRowInSharedMemory = false;
+
+  DITFUSE_DEVICE explicit LoopingRowGroup(int64_t) {}
+
+  DITFUSE_DEVICE bool fits(int64_t width) const { return width <= blockDim.x * Tile::kSize; }
+
+  template <class F>
+  DITFUSE_DEVICE void each_tile(int64_t width, F&& f) const {
+    for (int64_t begin = 0; begin < width; begin += blockDim.x * Tile::kSize) {
+      f(Tile(begin, width, threadIdx.x, blockDim.x));
+    }
+  }
+};
+
+template <int kCount>
+struct SharedMemoryTile : ElementTile<kCount, kWarpSize> {
+  using ElementTile<kCount, kWarpSize>::ElementTile;
+
+  static std::string name() { return "dense/shared_memory"; }
+};
+
+// Loops along a row that is too wide for registers. The first sweep saves the values in shared
+// memory, and later sweeps read them from there. A thread reads back only what it wrote itself, so
+// no barrier is needed.
+template <int kCount>
+class SharedMemoryRowGroup : public LoopingRowGroup<SharedMemoryTile<kCount>> {
+ public:
+  using LoopingRowGroup<SharedMemoryTile<kCount>>::LoopingRowGroup;
+  using Values = Floats<kCount>;
+  static constexpr bool kRowInSharedMemory = true;
+
+  DITFUSE_DEVICE bool fits(int64_t) const { return false; }
+
+  template <class F>
+  DITFUSE_DEVICE void each_tile(int width, F&& f) const {
+    for (begin_ = 0; begin_ < width; begin_ += blockDim.x * kCount) {
+      f(SharedMemoryTile<kCount>(begin_, width, threadIdx.x, blockDim.x));
+    }
+    saved_ = true;
+  }
+
+  DITFUSE_DEVICE void save(const Values& v) const {
+    DITFUSE_UNROLL
+    for (int i = 0; i < kCount; i += 4) quad(i) = {v[i], v[i + 1], v[i + 2], v[i + 3]};
+  }
+
+  // Returns false during the first sweep.
+  DITFUSE_DEVICE bool restore(Values& values) const {
+    if (!saved_) return false;
+    DITFUSE_UNROLL
+    for (int i = 0; i < kCount; i += 4) {
+      const float4 four = quad(i);
+      memcpy(&values[i], &four, sizeof four);
+    }
+    return true;
+  }
+
+ private:
+  // Where values i to i + 3 of the current tile are kept. Consecutive lanes use consecutive
+  // float4s, which avoids bank conflicts.
+  DITFUSE_DEVICE float4& quad(int i) const {
+    extern __shared__ float4 quads[];
+    const int lane = threadIdx.x % kWarpSize;
+    return quads[(begin_ + (threadIdx.x - lane) * kCount + i * kWarpSize) / 4 + lane];
+  }
+
+  mutable int begin_ = 0;
+  mutable bool saved_ = false;
+};
+
+}  // namespace ditfuse

@@ -1,0 +1,159 @@
+// Specialized programs for the commonest forward norms, whose parameters are contiguous and have a
+// dtype known at compile time. They load the parameters together with the row and have no branches
+// after the reduction, which saves a third of a row's latency. They give the same bits as the
+// general programs in norm.h.
+#pragma once
+
+#include "engines/row/engine.cuh"
+#include "ops/norm/norm.h"
+
+namespace ditfuse {
+
+template <class Tile>
+struct SpecializedRmsNorm : RmsNorm {
+  struct Row {
+    Span x, weight, out;
+    typename Tile::Loaded weights{};
+  };
+
+  static bool can_implement(const RmsNorm& norm) { return norm.weight.is_dense(norm.x.dtype); }
+  explicit SpecializedRmsNorm(const RmsNorm& norm) : RmsNorm(norm) {}
+
+  static std::string name() { return RmsNorm::name() + "/specialized"; }
+  static constexpr int kEnoughRowsPerSm = 1;
+  DITFUSE_DEVICE Row locate(uint32_t r) const {
+    return {precomputed(x.row(r)), precomputed(weight.first_row()), precomputed(out.row(r))};
+  }
+
+  DITFUSE_DEVICE void prologue(const Tile& tile, Row& row, typename Tile::Values& h) const {
+    const auto xs = tile.load(row.x);
+    row.weights = tile.load(row.weight);
+    tile.each([&](int i) { h[i] = xs[i]; });
+  }
+
+  template <class Group, class Sweep>
+  DITFUSE_DEVICE void epilogue(Group& group, const Row& row, Sweep&& sweep) const {
+    const NormStats stats = compute_norm_stats(group, constants, /*centered=*/false, sweep);
+    sweep([&](const Tile& tile, auto& h) {
+      tile.each([&](int i) { h[i] = stats.normalize(h[i]) * row.weights[i]; });
+      run_stages(tile, h, Store{row.out});
+    });
+  }
+};
+
+// A scale and a shift, and with kResidual a gate, all of type Parameter. There is no weight, bias,
+// table or index.
+template <bool kResidual, class Tile, class Parameter>
+struct SpecializedFusedNorm {
+  static constexpr DType kDType = kDTypeOf<Parameter>;
+  static constexpr bool kMixed = sizeof(Parameter) > sizeof(typename Tile::Element);
+
+  struct Row {
+    Span x, y, scale, shift;
+    Span residual{}, residual_out{}, gate{};
+    typename Tile::template LoadedAs<Parameter> scales{}, shifts{};
+  };
+
+  int64_t rows;
+  int width;
+  NormConstants constants;
+  bool layer_norm;
+  Operand x, y, scale, shift, residual, residual_out, gate;
+
+  static bool can_implement(const FusedNorm& n) {
+    return n.scale.rows.is_dense(kDType) && n.shift.rows.is_dense(kDType) &&
+           (!kResidual || n.gate.rows.is_dense(kDType)) && !n.weight.present() &&
+           !n.bias.present() && !n.index.values.present();
+  }
+
+  explicit SpecializedFusedNorm(const FusedNorm& n)
+      : rows(n.rows),
+        width(n.width),
+        constants(n.constants),
+        layer_norm(n.layer_norm),
+        x(n.x),
+        y(n.y),
+        scale(n.scale.rows),
+        shift(n.shift.rows),
+        residual(n.residual),
+        residual_out(n.residual_out),
+        gate(n.gate.rows) {}
+
+  static std::string name() {
+    return FusedNormProgram<kResidual, false>::name() +
+           (kMixed ? "/specialized/mixed" : "/specialized");
+  }
+  static constexpr int kEnoughRowsPerSm = kResidual ? 2 : 4;
+  static constexpr int max_registers(int vectors) {
+    if (kMixed) return vectors == 2 ? (kResidual ? 80 : 64) : vectors == 3 ? 96 : 128;
+    return vectors == 2 ? (kResidual ? 56 : 48) : vectors == 3 ? (kResidual ? 80 : 64) : 96;
+  }
+
+  DITFUSE_NO_EXEC_CHECK
+  template <class F>
+  DITFUSE_HOST_DEVICE void each_prefetched_input(F&& f) const {
+    f(x);
+    if constexpr (kResidual) f(residual);
+  }
+
+  DITFUSE_DEVICE Row locate(uint32_t r) const {
+    Row row{precomputed(x.row(r)), precomputed(y.row(r)), precomputed(scale.row(r)),
+            precomputed(shift.row(r))};
+    if constexpr (kResidual) {
+      row.residual = precomputed(residual.row(r));
+      row.residual_out = precomputed(residual_out.row(r));
+      row.gate = precomputed(gate.row(r));
+    }
+    return row;
+  }
+
+  DITFUSE_DEVICE void prologue(const Tile& tile, Row& row, typename Tile::Values& h) const {
+    const auto xs = tile.load(row.x);
+    if constexpr (kResidual) {
+      const auto residuals = tile.load(row.residual);
+      const auto gates = tile.template load<Parameter>(row.gate);
+      tile.each([&](int i) { h[i] = fmaf(gates[i], xs[i], residuals[i]); });
+    } else {
+      tile.each([&](int i) { h[i] = xs[i]; });
+    }
+    row.scales = tile.template load<Parameter>(row.scale);
+    row.shifts = tile.template load<Parameter>(row.shift);
+  }
+
+  template <class Group, class Sweep>
+  DITFUSE_DEVICE void epilogue(Group& group, const Row& row, Sweep&& sweep) const {
+    const NormStats stats = compute_norm_stats(group, constants, layer_norm, sweep);
+    sweep([&](const Tile& tile, auto& h) {
+      if constexpr (kResidual) run_stages(tile, h, Store{row.residual_out});
+      tile.each(
+          [&](int i) { h[i] = apply_scale(stats.normalize(h[i]), row.scales[i]) + row.shifts[i]; });
+      run_stages(tile, h, Store{row.y});
+    });
+  }
+};
+
+// The two programs that launch_rows tries: parameters of the activations' dtype (Alike), and
+// float32 parameters beside 16-bit activations (Mixed).
+template <bool kResidual>
+struct SpecializedFusedNorms {
+  template <class Tile>
+  using Alike = SpecializedFusedNorm<kResidual, Tile, typename Tile::Element>;
+  // Without a residual, the mixed program with four vectors a thread would never pass the test of
+  // kEnoughRowsPerSm, so it is not compiled.
+  template <class Tile>
+  static constexpr bool kHasMixed =
+      sizeof(typename Tile::Element) == 2 && (kResidual || Tile::kVectors != 4);
+  template <class Tile>
+  using Mixed =
+      std::conditional_t<kHasMixed<Tile>, SpecializedFusedNorm<kResidual, Tile, float>, void>;
+};
+
+template <bool kResidual>
+void launch_fused_norm(const FusedNorm& norm, const Stream& stream) {
+  if (norm.has_tables()) return launch_rows(FusedNormProgram<kResidual, true>{norm}, stream);
+  using Specialized = SpecializedFusedNorms<kResidual>;
+  launch_rows<Specialized::template Alike, Specialized::template Mixed>(
+      FusedNormProgram<kResidual, false>{norm}, stream);
+}
+
+}  // namespace ditfuse
