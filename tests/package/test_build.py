@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 HOPPER = [50, 60, 70, 75, 80, 86, 89, 90]
 # nvcc does not list them in order.
 ARCHITECTURES = {

@@ -13,7 +13,7 @@ from ditfuse.integrations.sources import SOURCES
 from support.call import launches
 from support.signatures import parse_signature
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

@@ -12,8 +12,9 @@ import ditfuse.compat.sglang
 from support.call import overload, public_ops
 from support.signatures import parse_signature
 
-SCHEMAS = Path(__file__).parent.joinpath("released/schemas.txt").read_text().splitlines()
-SIGNATURES = Path(__file__).parent.joinpath("released/signatures.txt").read_text().splitlines()
+RELEASED = Path(__file__).parents[1] / "released"
+SCHEMAS = RELEASED.joinpath("schemas.txt").read_text().splitlines()
+SIGNATURES = RELEASED.joinpath("signatures.txt").read_text().splitlines()
 
 
 def test_released_schemas_still_hold():
