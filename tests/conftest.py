@@ -12,6 +12,7 @@ settings.register_profile("long", max_examples=1000, print_blob=True, **COMMON)
 settings.load_profile("quick")
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+SHARES = 5
 
 
 @pytest.fixture(params=DEVICES, scope="session")
@@ -21,7 +22,7 @@ def device(request):
 
 @pytest.fixture
 def make(device):
-    from support.call import Maker  # after its asserts are set to be rewritten
+    from support.call import Maker  # It must be imported after register_assert_rewrite.
 
     return Maker(device)
 
@@ -31,6 +32,12 @@ def cuda(request):
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
     return request.param
+
+
+@pytest.fixture(params=range(SHARES))
+def share(request):
+    """Splits a long list among several tests, so that parallel workers can divide it."""
+    return lambda items: items[request.param :: SHARES]
 
 
 @pytest.fixture(autouse=True)

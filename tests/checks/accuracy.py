@@ -5,8 +5,13 @@ import math
 import torch
 import torch.nn.functional as F
 
+from specs.norm import (
+    gated_norm,
+    plain_norm,
+)
+from specs.residual import gate_add
+from specs.rope import rope
 from support.call import Call, Maker
-from support.cases import gate_add, gated_norm, plain_norm, rope
 from support.oracle import exact, excess
 
 S, D = 1024, 3072

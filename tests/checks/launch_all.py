@@ -4,9 +4,13 @@ import sys
 
 from ditfuse import _C
 from support.call import Maker, launches
-from support.cases import CASES, TOKENS
-from support.gradients import RESULTS, backward, cotangents_for, native_operands
-from support.variants import every_variant, requesting_calls
+from support.cases import (
+    CASES,
+    GRADIENTS,
+)
+from support.gradients import backward, cotangents_for, native_operands
+from support.spec import TOKENS
+from support.variants import every_variant, prefetching_calls
 
 with launches() as ran:
     calls = [case(Maker("cuda"), TOKENS) for name, case in CASES.items() if name != "patch_embed"]
@@ -17,13 +21,13 @@ with launches() as ran:
             call = call.replace(index=index.cuda())
         # Copying a result to the host makes initcheck report any byte that was not written.
         results = list(call.function())
-        if call.op in RESULTS:
+        if call.op in GRADIENTS:
             operands, cotangents = native_operands(call), cotangents_for(call)
             for names in (operands, operands[:1]):
                 results += backward(call, names, cotangents).values()
         for result in results:
             result.cpu()
-    for call in requesting_calls("cuda"):
+    for call in prefetching_calls("cuda"):
         results = call.function()
         backward(call, native_operands(call)[:1], results)
 missed = sorted(n for n in _C.launch_counts() if n.startswith("cuda") and n not in ran)

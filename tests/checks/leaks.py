@@ -1,4 +1,4 @@
-"""Makes a million calls, spread over every case and door, and fails if memory grew.
+"""Makes a million calls, spread over every case and entry, and fails if memory grew.
 
 The card's free memory counts other programs too, so none may be using it.
 """
@@ -14,8 +14,11 @@ import torch
 
 import ditfuse
 from support.call import Maker
-from support.cases import CASES
-from support.gradients import RESULTS, backward, cotangents_for, native_operands
+from support.cases import (
+    CASES,
+    GRADIENTS,
+)
+from support.gradients import backward, cotangents_for, native_operands
 
 ALLOWED_BYTES = 1 << 20  # about a byte a call; the smallest allocation is 32
 
@@ -28,7 +31,7 @@ def refused(x):
     raise AssertionError("a weight of two axes was accepted")
 
 
-def doors(device):
+def entries(device):
     for case in CASES.values():
         call = case(Maker(device), 3)
         yield call.function
@@ -36,7 +39,7 @@ def doors(device):
         yield partial(op, *arguments)
         if call.has_out:
             yield partial(call.function, [torch.empty_like(r) for r in call.function()])
-        if call.op in RESULTS:
+        if call.op in GRADIENTS:
             yield partial(backward, call, native_operands(call), cotangents_for(call))
     yield partial(refused, Maker(device)(2, 8))
 
@@ -58,7 +61,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     device = parser.parse_args().device
-    calls = list(doors(device))
+    calls = list(entries(device))
 
     def run(count):
         for i in range(count):

@@ -1,4 +1,4 @@
-"""The rules for every op, for the `_backward` ops as a public door."""
+"""The rules for every op, for the `_backward` ops as a public entry."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -6,20 +6,27 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from support.call import Maker, as_tuple, assert_same_bits, launches
-from support.cases import CASES, TOKENS, plain_norm, with_backward
+from specs.norm import (
+    plain_norm,
+)
+from support.call import as_tuple, assert_same_bits, launches
+from support.cases import (
+    GRADIENTS,
+    build,
+    with_backward,
+)
 from support.gradients import (
-    RESULTS,
     backward,
     backward_call,
     cotangents_for,
     native_operands,
     verify_gradients,
 )
+from support.spec import TOKENS
 
 
-def build(name, device, dtype=torch.bfloat16, tokens=TOKENS):
-    call = CASES[name](Maker(device, dtype), tokens)
+def build_with_cotangents(name, device, **options):
+    call = build(name, device, **options)
     return call, cotangents_for(call)
 
 
@@ -29,7 +36,7 @@ def run(call, cotangents):
 
 @with_backward
 def test_matches_float64_writes_every_element_and_leaves_inputs_alone(device, name):
-    call, cotangents = build(name, device)
+    call, cotangents = build_with_cotangents(name, device)
     inputs = [*call.tensors.values(), *cotangents]
     before = [t.clone() for t in inputs]
     for _ in range(2):
@@ -43,7 +50,7 @@ def test_matches_float64_writes_every_element_and_leaves_inputs_alone(device, na
 
 @with_backward
 def test_opcheck(device, name):
-    call, cotangents = build(name, device, torch.float32)
+    call, cotangents = build_with_cotangents(name, device, dtype=torch.float32)
     trained = call.map_floats(lambda t: t.detach().requires_grad_())
     torch.library.opcheck(
         *backward_call(trained, [c.requires_grad_() for c in cotangents]),
@@ -54,7 +61,7 @@ def test_opcheck(device, name):
 @with_backward
 def test_a_backward_op_is_differentiable(device, name):
     """It is the transpose of the forward's derivative, so its own derivative is that one."""
-    call, cotangents = build(name, device, torch.float32)
+    call, cotangents = build_with_cotangents(name, device, dtype=torch.float32)
     operand = native_operands(call)[0]
     value, direction = call.tensors[operand], torch.randn_like(call.tensors[operand])
     gradient = backward(call, [operand], [c.requires_grad_() for c in cotangents])[operand]
@@ -67,7 +74,7 @@ def test_a_backward_op_is_differentiable(device, name):
 
 @with_backward
 def test_repeatable_from_several_threads_and_thread_counts(device, name):
-    call, cotangents = build(name, device, tokens=30 * TOKENS)
+    call, cotangents = build_with_cotangents(name, device, tokens=30 * TOKENS)
     expected, threads = run(call, cotangents), torch.get_num_threads()
     with ThreadPoolExecutor(3) as pool:
         for results in pool.map(lambda _: run(call, cotangents), range(12)):
@@ -81,7 +88,7 @@ def test_repeatable_from_several_threads_and_thread_counts(device, name):
 
 @with_backward
 def test_an_activation_s_gradient_is_the_same_alone_and_in_any_batch(device, name):
-    call, cotangents = build(name, device, torch.float32)
+    call, cotangents = build_with_cotangents(name, device, dtype=torch.float32)
     operand = native_operands(call)[0]
     second = call.map(lambda t: t[1:] if t.shape[0] == 2 else t)
     alone = backward(second, [operand], [c[1:] for c in cotangents])[operand]
@@ -92,10 +99,10 @@ def test_an_activation_s_gradient_is_the_same_alone_and_in_any_batch(device, nam
 @pytest.mark.parametrize("meta", [False, True])
 @pytest.mark.parametrize("fault", ["shape", "dtype", "wanted"])
 def test_bad_gradients_are_refused(device, name, meta, fault):
-    call, cotangents = build(name, device)
+    call, cotangents = build_with_cotangents(name, device)
     op, (gradient, *arguments) = backward_call(call, cotangents)
     if fault == "wanted":
-        arguments[[type(a) for a in arguments].index(int)] = 2 ** len(RESULTS[call.op])
+        arguments[[type(a) for a in arguments].index(int)] = 2 ** len(GRADIENTS[call.op])
     else:
         gradient = gradient[:, 1:] if fault == "shape" else gradient.int()
     arguments = [a.to("meta") if meta and torch.is_tensor(a) else a for a in (gradient, *arguments)]
@@ -103,20 +110,6 @@ def test_bad_gradients_are_refused(device, name, meta, fault):
     with launches() as ran, pytest.raises(RuntimeError, match=f"{call.op}_backward: {blamed} must"):
         op(*arguments)
     assert not ran
-
-
-@pytest.mark.parametrize("meta", [False, True])
-def test_a_gradient_for_an_absent_k_is_refused(device, meta):
-    q = Maker("meta" if meta else device)(3, 2, 8)
-    with pytest.raises(RuntimeError, match="qk_norm_rope_backward: grad_k needs k, got None"):
-        torch.ops.ditfuse.qk_norm_rope_backward(q, q, 1, q, *[None] * 5)
-
-
-def test_the_stand_in_for_an_absent_k_may_be_differentiated(make):
-    q = make.fp32(3, 2, 8).requires_grad_()
-    result, empty = torch.ops.ditfuse.qk_norm_rope(q, *[None] * 5)
-    (expected,) = torch.autograd.grad(result.sum(), q, retain_graph=True)
-    assert_same_bits(torch.autograd.grad(result.sum() + empty.sum(), q), expected)
 
 
 def test_too_many_alternating_axes_are_refused_by_name(make):
@@ -128,7 +121,7 @@ def test_too_many_alternating_axes_are_refused_by_name(make):
 
 @with_backward
 def test_export_saved_and_loaded(device, name, tmp_path):
-    call, cotangents = build(name, device)
+    call, cotangents = build_with_cotangents(name, device)
     op, arguments = backward_call(call.map(torch.clone), cotangents)
     tensors = tuple(a for a in arguments if torch.is_tensor(a))
 
@@ -145,7 +138,10 @@ def test_export_saved_and_loaded(device, name, tmp_path):
 @with_backward
 @pytest.mark.parametrize("how", ["graph", "side stream"])
 def test_follows_the_current_stream(cuda, name, how):
-    (call, cotangents), (_, later) = build(name, cuda), build(name, cuda)
+    (call, cotangents), (_, later) = (
+        build_with_cotangents(name, cuda),
+        build_with_cotangents(name, cuda),
+    )
     expected, graph = run(call, later), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -169,7 +165,7 @@ def test_follows_the_current_stream(cuda, name, how):
 def test_scratch_does_not_grow_with_the_rows(cuda, name):
     def scratch(tokens):
         with torch.device(cuda):
-            call, cotangents = build(name, cuda, tokens=tokens)
+            call, cotangents = build_with_cotangents(name, cuda, tokens=tokens)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         results = sum(gradient.nbytes for gradient in run(call, cotangents))
@@ -178,6 +174,6 @@ def test_scratch_does_not_grow_with_the_rows(cuda, name):
     if "transposed" in name:
         pytest.skip("a transposed input is copied")
     # A sum takes at most 8 MB, and narrow rows reach that last.
-    width = CASES[name](Maker("cpu"), TOKENS).lead.shape[-1]
+    width = build(name, "cpu").first.shape[-1]
     tokens = 3 * (2**23 // width // 6 + 1)
     assert scratch(4 * tokens) <= scratch(tokens) <= 8 * 2**23

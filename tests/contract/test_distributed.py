@@ -7,9 +7,13 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 import ditfuse.distributed  # noqa: F401
 from support.call import Maker, launches
-from support.cases import CASES, TOKENS, B
-from support.gradients import RESULTS, autograd, cotangents_for, native_operands
+from support.cases import (
+    CASES,
+    GRADIENTS,
+)
+from support.gradients import autograd, cotangents_for, native_operands
 from support.ranks import on_two_ranks
+from support.spec import TOKENS, B
 
 
 def shard_every_case():
@@ -38,11 +42,11 @@ def check(call, mesh, size, communicates):
         results = sharded.function()
     assert ran and all(isinstance(result, DTensor) for result in results), call
     assert communicates or messages.get_total_counts() == 0, call
-    assert communicates or all(r.placements == sharded.lead.placements for r in results), call
+    assert communicates or all(r.placements == sharded.first.placements for r in results), call
     torch.testing.assert_close(
         [result.full_tensor() for result in results], expected, msg=str(call)
     )
-    if call.op not in RESULTS:
+    if call.op not in GRADIENTS:
         return
 
     names, cotangents = native_operands(call), cotangents_for(call)

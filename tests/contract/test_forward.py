@@ -7,33 +7,37 @@ import numpy as np
 import pytest
 import torch
 
-from support.call import DTYPES, Maker, assert_same_bits, launches, overload, public_ops
-from support.cases import CASES, SAMPLES, TOKENS, B, each_case, with_out
-from support.gradients import RESULTS
+from support.call import DTYPES, assert_same_bits, launches, overload, public_ops
+from support.cases import (
+    CASES,
+    GRADIENTS,
+    OPS,
+    SAMPLES,
+    build,
+    each_case,
+    each_entry,
+    with_out,
+)
 from support.oracle import verify
-from support.strategies import VALID
-
-each_door = pytest.mark.parametrize("door", ["function", "operator"])
+from support.spec import TOKENS, B
 
 
-def build(name, device, dtype=torch.bfloat16):
-    return CASES[name](Maker(device, dtype), TOKENS)
-
-
-def test_every_registered_op_has_cases_and_a_strategy():
-    ops = {op.removesuffix("_out").removesuffix("_backward") for op in public_ops()}
-    assert {f"{op}_backward" for op in RESULTS} == {op for op in public_ops() if "backward" in op}
-    assert ops == {call.op for call in SAMPLES.values()}
-    assert ops == set(VALID)
+def test_every_registered_op_has_a_spec():
+    """If this fails for a new op, describe the op in a module of tests/specs."""
+    assert {op.removesuffix("_out").removesuffix("_backward") for op in public_ops()} == set(OPS)
+    assert {op for op in public_ops() if "backward" in op} == {f"{op}_backward" for op in GRADIENTS}
+    for op in OPS.values():
+        # This also fails if another op has a case of the same name, which would hide this one.
+        assert {SAMPLES[name].op for name in op.cases} == {op.name}
 
 
 @each_case
-@each_door
+@each_entry
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_matches_float64_and_leaves_inputs_alone(device, name, door, dtype):
+def test_matches_float64_and_leaves_inputs_alone(device, name, entry, dtype):
     call = build(name, device, dtype)
     before = [(t.clone(), t._version) for t in call.tensors.values()]
-    results = verify(call, getattr(call, door))
+    results = verify(call, getattr(call, entry))
     assert all(result.is_contiguous() for result in results)
     for tensor, (copy, version) in zip(call.tensors.values(), before, strict=True):
         assert torch.equal(tensor, copy) and tensor._version == version
@@ -56,10 +60,10 @@ def test_opcheck(device, name):
 
 
 @each_case
-@each_door
-def test_meta_tensors(name, door):
+@each_entry
+def test_meta_tensors(name, entry):
     call = SAMPLES[name]
-    results = getattr(call.map(lambda t: t.to("meta")), door)()
+    results = getattr(call.map(lambda t: t.to("meta")), entry)()
     for got, real in zip(results, call.function(), strict=True):
         assert got.is_meta
         assert (got.shape, got.stride(), got.dtype) == (real.shape, real.stride(), real.dtype)
@@ -83,8 +87,8 @@ def test_inference_mode(device, name):
         call = build(name, device)
         results = verify(call)
         if call.has_out:
-            for door in (call.function, call.operator):
-                assert_same_bits(door([torch.zeros_like(r) for r in results]), results)
+            for entry in (call.function, call.operator):
+                assert_same_bits(entry([torch.zeros_like(r) for r in results]), results)
 
 
 @each_case
@@ -93,7 +97,7 @@ def test_repeatable_from_several_threads(device, name):
     expected = [verify(call) for call in calls]
 
     def repeat(call):
-        return [door() for door in [call.function, call.operator] * 10]
+        return [entry() for entry in [call.function, call.operator] * 10]
 
     with ThreadPoolExecutor(len(calls)) as pool:
         for runs, first in zip(pool.map(repeat, calls), expected, strict=True):
@@ -129,16 +133,16 @@ def test_new_results_are_written_in_full(device, name):
 
 
 @with_out
-@each_door
+@each_entry
 @pytest.mark.parametrize("margin", [8, 3])
-def test_out_is_returned_versioned_and_keeps_its_guard_bytes(device, name, door, margin):
+def test_out_is_returned_versioned_and_keeps_its_guard_bytes(device, name, entry, margin):
     call = build(name, device)
     buffers = [
         r.new_full((*(size + 2 for size in r.shape[:-1]), r.shape[-1] + 2 * margin), math.nan)
         for r in call.function()
     ]
     out = [b[(*[slice(1, -1)] * (b.dim() - 1), slice(margin, -margin))] for b in buffers]
-    results = verify(call, lambda: getattr(call, door)(out))
+    results = verify(call, lambda: getattr(call, entry)(out))
     for result, view, buffer in zip(results, out, buffers, strict=True):
         assert result is view
         assert buffer._version == 1
@@ -158,18 +162,18 @@ def test_in_place(device, name):
 
 
 @with_out
-@each_door
-def test_out_refuses_gradients(device, name, door):
+@each_entry
+def test_out_refuses_gradients(device, name, entry):
     call = build(name, device)
     out = [torch.zeros_like(result) for result in call.function()]
     trainable = call.map_floats(lambda t: t.detach().requires_grad_())
     with pytest.raises(RuntimeError, match="automatic differentiation"):
-        getattr(trainable, door)(out)
+        getattr(trainable, entry)(out)
     with pytest.raises(RuntimeError, match="automatic differentiation"):
-        getattr(call, door)([t.clone().requires_grad_() for t in out])
+        getattr(call, entry)([t.clone().requires_grad_() for t in out])
     assert not any(t.any() for t in out)
     with torch.no_grad():
-        assert_same_bits(getattr(trainable, door)(out), call.function())
+        assert_same_bits(getattr(trainable, entry)(out), call.function())
 
 
 @each_case
@@ -220,28 +224,28 @@ def test_the_private_twin_has_the_same_schema(op):
 
 
 @with_out
-@each_door
-def test_lazily_negated_operands(device, name, door):
+@each_entry
+def test_lazily_negated_operands(device, name, entry):
     call = build(name, device)
     expected = call.function()
     out = [torch._neg_view(torch.zeros_like(result)) for result in expected]
     negated = call.map_floats(lambda t: torch._neg_view(-t))
-    torch.testing.assert_close(getattr(negated, door)(), expected)
-    getattr(call, door)(out)
+    torch.testing.assert_close(getattr(negated, entry)(), expected)
+    getattr(call, entry)(out)
     assert_same_bits([t.resolve_neg() for t in out], expected)
     assert all(t._version > 0 for t in out)
 
 
 @with_out
-@each_door
+@each_entry
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=["kernel", "fallback"])
-def test_an_inference_tensor_is_no_out_outside_inference_mode(device, name, door, dtype):
+def test_an_inference_tensor_is_no_out_outside_inference_mode(device, name, entry, dtype):
     call = build(name, device).map_floats(lambda t: t.to(dtype))
     out = [torch.zeros_like(result) for result in call.function()]
     with torch.inference_mode():
         out[-1] = torch.zeros_like(out[-1])
     with pytest.raises(RuntimeError, match=f"{call.op}: .*out must not be an inference tensor"):
-        getattr(call, door)(out)
+        getattr(call, entry)(out)
     assert not any(t.any() for t in out)
 
 

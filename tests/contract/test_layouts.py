@@ -6,11 +6,22 @@ import pytest
 import torch
 
 import ditfuse
+from specs.norm import (
+    gated_norm,
+    plain_norm,
+)
+from specs.residual import gate_add
+from specs.rope import rope
 from support.call import Call, Maker, assert_same_bits, launches
-from support.cases import CASES, TOKENS, each_case, gate_add, gated_norm, plain_norm, rope
-from support.gradients import RESULTS, backward, cotangents_for, verify_gradients
+from support.cases import (
+    CASES,
+    GRADIENTS,
+    each_case,
+)
+from support.gradients import backward, cotangents_for, verify_gradients
 from support.hard import BF16, alt, calls_on, each_norm
 from support.oracle import verify
+from support.spec import TOKENS
 from support.variants import moves_elements
 
 
@@ -31,14 +42,6 @@ def test_packed_views_are_read_in_place(make):
             results = verify(call)
         assert ran.total() == 1 and not moves_elements(next(iter(ran)))
         assert_same_bits(results, call.map(torch.Tensor.contiguous).function())
-
-
-def test_transposed_residual(make):
-    residual, update, gate = make(1, 2240, 7).mT, make(1, 7, 2240), make(1, 1, 2240)
-    assert residual.stride() == (15680, 1, 7)
-    assert_same_bits(ditfuse.residual_gate_add(residual, update, gate), residual + update * gate)
-    for call in calls_on(residual, make):
-        assert_same_bits(verify(call), call.map(torch.Tensor.contiguous).function())
 
 
 @each_case
@@ -125,14 +128,14 @@ def test_strides_past_32_bits(make, name, large_memory):
     for operand, tensor in call.tensors.items():
         if tensor.shape[0] == 2 and call.op != "patch_embed":
             verify(call.replace(**{operand: spread(tensor)}))
-    if call.op in RESULTS:
+    if call.op in GRADIENTS:
         verify_gradients(call, [spread(cotangent) for cotangent in cotangents_for(call)])
     if call.has_out:
         out = [spread(torch.zeros_like(expected[0])), *map(torch.zeros_like, expected[1:])]
         assert_same_bits(call.function(out), expected)
     else:
-        lead = next(iter(call.tensors))
-        assert_same_bits(call.replace(**{lead: spread(call.lead)}).function(), expected)
+        first = next(iter(call.tensors))
+        assert_same_bits(call.replace(**{first: spread(call.first)}).function(), expected)
 
 
 def test_more_than_2_to_the_32_elements(cuda, large_memory):
@@ -169,7 +172,7 @@ def test_gradients_past_2_to_the_32_elements(cuda, large_memory):
         rope(x.view(-1, 24, 128), None, make(128)),
         Call("gelu", x=x),
     ):
-        cotangents = [cotangent.view_as(call.lead)]
+        cotangents = [cotangent.view_as(call.first)]
         end = verify_gradients(
             call.map(lambda t: t[-1:] if t.dim() > 1 else t), [cotangents[0][-1:]]
         )

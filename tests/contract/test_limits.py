@@ -7,9 +7,18 @@ import pytest
 import torch
 
 import ditfuse
+from specs.norm import (
+    gated_norm,
+    plain_norm,
+)
+from specs.residual import gate_add
+from specs.rope import rope
 from support.call import Call, Maker, launches
-from support.cases import CASES, TOKENS, gate_add, gated_norm, plain_norm, rope
+from support.cases import (
+    CASES,
+)
 from support.oracle import verify
+from support.spec import TOKENS
 
 
 def timestep(make, dim=8, **options):
@@ -64,9 +73,9 @@ REFUSALS = {
 @pytest.mark.parametrize("meta", [False, True])
 def test_refusals_say_why(device, meta, message):
     call = REFUSALS[message](Maker("meta" if meta else device))
-    for door in (call.function, call.operator):
+    for entry in (call.function, call.operator):
         with launches() as ran, pytest.raises(RuntimeError, match=re.escape(message)) as refusal:
-            door()
+            entry()
         assert str(refusal.value).startswith(f"ditfuse.{call.op}: ") and not ran
 
 

@@ -7,16 +7,20 @@ from hypothesis import strategies as st
 
 import ditfuse
 from support.call import assert_same_bits, launches
-from support.gradients import RESULTS, autograd, backward, native_operands, verify_gradients
+from support.cases import (
+    GRADIENTS,
+    OPS,
+)
+from support.gradients import autograd, backward, native_operands, verify_gradients
 from support.oracle import assert_exact, exact, verify
-from support.strategies import VALID, Drawer
+from support.strategies import Drawer
 
-each_op = pytest.mark.parametrize("op", VALID)
+each_op = pytest.mark.parametrize("op", OPS)
 
 
 def draw_call(data, op, device):
     drawer = Drawer(data.draw, device)
-    call = VALID[op](drawer)
+    call = OPS[op].draw(drawer)
     note(repr(call))
     return drawer, call
 
@@ -37,7 +41,7 @@ def test_valid_calls_match_float64(device, op, data):
         verify(call, lambda: call.function(out))
 
 
-@pytest.mark.parametrize("op", sorted(set(VALID) - {"patch_rows"}))
+@pytest.mark.parametrize("op", sorted(set(OPS) - {"patch_rows"}))
 @given(data=st.data())
 def test_reference_matches_the_oracle(op, data):
     _, call = draw_call(data, op, "cpu")
@@ -58,7 +62,7 @@ def carve(drawer, storage, like):
     return storage.as_strided(like.shape, strides, drawer.pick(0, 0, 1, 8, width, like.numel()))
 
 
-@pytest.mark.parametrize("op", [op for op in VALID if hasattr(torch.ops.ditfuse, f"{op}_out")])
+@pytest.mark.parametrize("op", [op for op in OPS if hasattr(torch.ops.ditfuse, f"{op}_out")])
 @given(data=st.data())
 def test_out_may_overlap_any_input(device, op, data):
     drawer, call = draw_call(data, op, device)
@@ -80,8 +84,8 @@ def spoil(drawer, call):
     names = list(call.tensors)
     fault = drawer.pick("dtype", "device", "size", "rank") if len(names) > 1 else "dtype"
     # The others are measured against the activation, so it cannot itself be the wrong shape.
-    lead = "x" if "x" in names else names[0]
-    name = drawer.pick(*(n for n in names if fault == "dtype" or n != lead))
+    first = "x" if "x" in names else names[0]
+    name = drawer.pick(*(n for n in names if fault == "dtype" or n != first))
     tensor = call.tensors[name]
     if fault == "dtype":
         wrong = {"t": torch.bool, "index": torch.float32}.get(name, torch.int32)
@@ -99,28 +103,28 @@ def spoil(drawer, call):
 
 @each_op
 @given(data=st.data())
-def test_invalid_calls_are_refused_at_every_door(device, op, data):
+def test_invalid_calls_are_refused_at_every_entry(device, op, data):
     drawer, valid = draw_call(data, op, device)
     call, name, fault = spoil(drawer, valid)
     note(repr(call))
-    doors = [call.function, call.operator]
+    entries = [call.function, call.operator]
     if fault != "device":
-        doors.append(call.map(lambda t: t.to("meta")).function)
+        entries.append(call.map(lambda t: t.to("meta")).function)
         if op != "patch_rows":
-            doors.append(call.map_floats(torch.Tensor.double).function)
+            entries.append(call.map_floats(torch.Tensor.double).function)
     out = [result.fill_(7) for result in valid.function()]
     if call.has_out:
-        doors += [lambda: call.function(out), lambda: call.operator(out)]
-    for door in doors:
+        entries += [lambda: call.function(out), lambda: call.operator(out)]
+    for entry in entries:
         with launches() as ran, pytest.raises((RuntimeError, ValueError)) as refusal:
-            door()
+            entry()
         assert not ran
         assert f"ditfuse.{op}: " in str(refusal.value)
         assert name in str(refusal.value)
     assert all((result == 7).all() for result in out)
 
 
-@pytest.mark.parametrize("op", [op for op in VALID if hasattr(torch.ops.ditfuse, f"{op}_out")])
+@pytest.mark.parametrize("op", [op for op in OPS if hasattr(torch.ops.ditfuse, f"{op}_out")])
 @given(data=st.data())
 def test_invalid_out_is_refused_with_nothing_written(device, op, data):
     drawer, call = draw_call(data, op, device)
@@ -135,16 +139,16 @@ def test_invalid_out_is_refused_with_nothing_written(device, op, data):
         "shape": lambda: good[None],
         "repeats": lambda: good.new_full((), 7).expand(good.shape),
     }[fault]()
-    for door in (call.function, call.operator):
+    for entry in (call.function, call.operator):
         with launches() as ran, pytest.raises(RuntimeError, match=rf"ditfuse\.{op}: \w*out must"):
-            door(out)
+            entry(out)
         assert not ran
     for result in out:
         if not result.is_meta:
             assert_same_bits(result, torch.full_like(result, 7))
 
 
-@pytest.mark.parametrize("op", RESULTS)
+@pytest.mark.parametrize("op", GRADIENTS)
 @given(data=st.data())
 def test_gradients_match_float64(device, op, data):
     drawer, call = draw_call(data, op, device)

@@ -6,8 +6,14 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import ditfuse
 from ditfuse._core.torch_private import is_recording
-from support.call import Maker, as_tuple, assert_same_bits
-from support.cases import CASES, TOKENS, differentiable, with_backward, with_out
+from support.call import as_tuple, assert_same_bits
+from support.cases import (
+    CASES,
+    build,
+    differentiable,
+    with_backward,
+    with_out,
+)
 from support.gradients import autograd, cotangents_for, native_operands
 from support.oracle import assert_exact, exact
 from support.recorders import each_recorder
@@ -33,7 +39,7 @@ def test_the_skip_path_hides_no_gradient(device, record):
 @differentiable
 @each_recorder
 def test_a_graph_recorded_without_gradients_has_them(device, name, record):
-    call, later = (CASES[name](Maker(device, torch.float32), TOKENS) for _ in range(2))
+    call, later = (build(name, device, torch.float32) for _ in range(2))
     with torch.no_grad():
         graph, text = record(of_its_tensors(call), *call.tensors.values())
     assert "ditfuse" in text and "ditfuse._" not in text.replace("::", ".")
@@ -46,7 +52,7 @@ def test_a_graph_recorded_without_gradients_has_them(device, name, record):
 @with_out
 @each_recorder
 def test_a_graph_writes_out(device, name, record):
-    call, later = (CASES[name](Maker(device), TOKENS) for _ in range(2))
+    call, later = (build(name, device) for _ in range(2))
     expected = later.function()
     examples, out = ([torch.zeros_like(result) for result in expected] for _ in range(2))
     graph, _ = record(of_its_tensors(call), *call.tensors.values(), *examples)
@@ -57,7 +63,7 @@ def test_a_graph_writes_out(device, name, record):
 
 @with_backward
 def test_a_recorded_backward_is_differentiable(device, name):
-    call = CASES[name](Maker(device, torch.float32), TOKENS)
+    call = build(name, device, torch.float32)
     operand, cotangents = native_operands(call)[0], cotangents_for(call)
     graph = make_fx(lambda *given: autograd(call, [operand], given)[operand])(*cotangents)
     assert "_backward" in graph.code and "ditfuse._" not in graph.code
@@ -73,7 +79,7 @@ def test_a_recorded_backward_is_differentiable(device, name):
 @pytest.mark.parametrize("name", [n for n in CASES if n != "patch_embed"])  # that is F.linear's
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_vmap_stays_within_the_bound(device, name, dtype):
-    calls = [CASES[name](Maker(device, dtype), TOKENS) for _ in range(2)]
+    calls = [build(name, device, dtype) for _ in range(2)]
     batches = [torch.stack(pair) for pair in zip(*(c.tensors.values() for c in calls), strict=True)]
     results = torch.vmap(of_its_tensors(calls[0]))(*batches)
     for sample, call in enumerate(calls):

@@ -6,9 +6,14 @@ import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounter
 
 import ditfuse
+from specs.rope import rope
 from support.call import Maker, assert_same_bits
-from support.cases import CASES, TOKENS, each_case, rope
+from support.cases import (
+    CASES,
+    each_case,
+)
 from support.hard import BF16, alt, calls_on
+from support.spec import TOKENS
 
 
 def test_autocast_gives_one_dtype_eager_and_compiled(device, compiler):

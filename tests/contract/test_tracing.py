@@ -8,23 +8,31 @@ import torch
 
 import ditfuse
 from support.call import Maker, as_tuple, assert_same_bits, launches
-from support.cases import CASES, TOKENS, differentiable, each_case, with_backward, with_out
+from support.cases import (
+    CASES,
+    build,
+    differentiable,
+    each_case,
+    with_backward,
+    with_out,
+)
 from support.gradients import autograd, verify_gradients
 from support.oracle import verify
+from support.spec import TOKENS
 
 
 class Traced(torch.nn.Module):
     """A case as a module whose inputs are its tensors, then any `out` tensors."""
 
-    def __init__(self, call, door="function"):
+    def __init__(self, call, entry="function"):
         super().__init__()
         self.names = list(call.tensors)
         self.call = call.map(lambda t: None)
-        self.door = door
+        self.entry = entry
 
     def forward(self, *tensors):
         call = self.call.replace(**{name: tensors[i] for i, name in enumerate(self.names)})
-        return getattr(call, self.door)(tensors[len(self.names) :] or None)
+        return getattr(call, self.entry)(tensors[len(self.names) :] or None)
 
 
 def through_dynamo(call):
@@ -50,7 +58,7 @@ def test_inductor_serves_every_length_with_one_graph(device, name, compiler):
 
 @with_out
 def test_inductor_writes_out(device, name, compiler):
-    call = CASES[name](Maker(device), TOKENS)
+    call = build(name, device)
     expected = call.function()
     buffers = [r.new_zeros(*r.shape[:-1], r.shape[-1] + 8) for r in expected]
     function, pair = through_dynamo(call), call.op == "qk_norm_rope" or len(expected) == 2
@@ -66,7 +74,7 @@ def test_inductor_writes_out(device, name, compiler):
 
 @each_case
 def test_reduce_overhead(device, name, compiler):
-    calls = [CASES[name](Maker(device), TOKENS) for _ in range(4)]
+    calls = [build(name, device) for _ in range(4)]
     compiled = compiler(through_dynamo(calls[0]), mode="reduce-overhead")
     for call in calls:
         torch.compiler.cudagraph_mark_step_begin()
@@ -79,7 +87,7 @@ def test_reduce_overhead(device, name, compiler):
 
 @differentiable
 def test_compiled_gradients_equal_eager(device, name, compiler):
-    call = CASES[name](Maker(device, torch.float32), TOKENS)
+    call = build(name, device, torch.float32)
     call = call.map_floats(lambda t: t.detach().requires_grad_())
     leaves = [t for t in call.tensors.values() if t.requires_grad]
     expected = call.function()
@@ -94,13 +102,13 @@ def test_compiled_gradients_equal_eager(device, name, compiler):
 
 
 @each_case
-@pytest.mark.parametrize("door", ["function", "operator"])
-def test_export_saved_and_loaded(device, name, door):
+@pytest.mark.parametrize("entry", ["function", "operator"])
+def test_export_saved_and_loaded(device, name, entry):
     call, longer = (CASES[name](Maker(device), s).map(torch.clone) for s in (TOKENS, 3 * TOKENS))
     inputs = tuple(call.tensors.values())
     auto = torch.export.Dim.AUTO
     shapes = tuple({i: auto for i, size in enumerate(t.shape) if size == TOKENS} for t in inputs)
-    program = torch.export.export(Traced(call, door), inputs, dynamic_shapes=(shapes,))
+    program = torch.export.export(Traced(call, entry), inputs, dynamic_shapes=(shapes,))
     assert "ditfuse." in program.graph_module.code
     assert "ditfuse._" not in program.graph_module.code
     file = io.BytesIO()
@@ -113,7 +121,7 @@ def test_export_saved_and_loaded(device, name, door):
 
 @with_out
 def test_export_with_out(device, name):
-    call = CASES[name](Maker(device), TOKENS).map(torch.clone)
+    call = build(name, device).map(torch.clone)
     expected = call.function()
     inputs = (*call.tensors.values(), *map(torch.zeros_like, expected))
     file = io.BytesIO()

@@ -1,103 +1,31 @@
-"""Calls that are short of something: memory on the card, stack, or time."""
+"""The backward engine: sorted rows, launch plans, and the sums over rows."""
 
-import os
-import subprocess
-import sys
+from functools import partial
 
 import pytest
 import torch
 
-from ditfuse import _C
+from specs.norm import (
+    gated_norm,
+    indexed_calls,
+    plain_norm,
+    row_calls,
+    specialized_backward_calls,
+    specialized_calls,
+)
+from specs.residual import gate_add
+from specs.rope import rope
 from support.call import DTYPES, Maker, assert_same_bits, launches
-from support.cases import CASES, TOKENS, gate_add, gated_norm, plain_norm
+from support.cases import each_dtype
 from support.gradients import (
-    RESULTS,
+    autograd,
     backward,
     backward_call,
     cotangents_for,
     native_operands,
     verify_gradients,
 )
-from support.variants import choosing_calls, map_calls, rope_calls, row_calls
-
-REBUILD = "reinstall ditfuse with TORCH_CUDA_ARCH_LIST=7.5"
-OTHER_TOOLKIT = "update the driver, or reinstall ditfuse with a CUDA toolkit that it supports"
-
-
-def probe_verdict(code):
-    """What the probe makes of a cudaError_t."""
-    return _C.permanent_problem(code, "CUDA's text", "Tesla T4", "7.5", 13)
-
-
-@pytest.mark.parametrize(
-    ("codes", "problem", "cure"),
-    [
-        ((98, 209, 221, 223), "this build has no kernels for the Tesla T4", REBUILD),
-        (
-            (222,),
-            "the driver is too old to compile this build's PTX for the Tesla T4",
-            f"update the driver, or {REBUILD}",
-        ),
-        ((35, 36), "the driver cannot run this CUDA 13 build", OTHER_TOOLKIT),
-    ],
-    ids=["no code", "new PTX", "old driver"],
-)
-def test_a_permanent_problem_comes_with_its_cure(codes, problem, cure):
-    for code in codes:
-        assert probe_verdict(code) == f"{problem} (CUDA's text); {cure}"
-
-
-def test_a_probe_that_runs_out_of_memory_gives_no_verdict():
-    with pytest.raises(RuntimeError, match=r"^ditfuse: out of memory for loading the kernels$"):
-        probe_verdict(2)
-
-
-@pytest.mark.parametrize("code", [46, 700, 710, 999], ids=["busy", "address", "assert", "unknown"])
-def test_any_other_error_of_the_probe_is_raised_as_itself(code):
-    with pytest.raises(RuntimeError, match=r"CUDA error while loading the kernels: CUDA's text$"):
-        probe_verdict(code)
-
-
-IN_A_SMALL_THREAD = """
-import sys, threading
-from concurrent.futures import ThreadPoolExecutor
-import ditfuse, torch
-
-def run(calls):
-    torch.set_num_threads(64)  # PyTorch's own kernels may take stack for each thread
-    return [getattr(torch.ops.ditfuse, name)(*arguments) for name, arguments in calls]
-
-calls = torch.load(sys.argv[1])
-threading.stack_size(128 * 1024)
-with ThreadPoolExecutor(1) as pool:
-    results = pool.submit(run, calls).result()
-torch.save((results, ditfuse._C.launch_counts()), sys.argv[2])
-"""
-
-
-@pytest.mark.parametrize(
-    "instructions", [{}, {"ATEN_CPU_CAPABILITY": "default"}], ids=["best", "baseline"]
-)
-def test_every_op_runs_in_a_thread_with_a_small_stack(tmp_path, instructions):
-    make = Maker("cpu")
-    calls = [case(make, TOKENS) for name, case in CASES.items() if name != "patch_embed"]
-    calls.append(gated_norm(make(1, 1, 8), make(1, 1, 8), make(8), make(8), make(8)))
-    for width in (8, 513, 6144, 12289):
-        calls += [*row_calls(make, width), *map_calls(make, width)]
-    calls += [*rope_calls(make, 1026), *choosing_calls(make, 2, choices=40, tokens=20_000)]
-    ops = [call.schema_call() for call in calls]
-    ops += [backward_call(call, cotangents_for(call)) for call in calls if call.op in RESULTS]
-    files = tmp_path / "calls", tmp_path / "results"
-    torch.save([(op.name().partition("::")[2], arguments) for op, arguments in ops], files[0])
-
-    command = [sys.executable, "-c", IN_A_SMALL_THREAD, *files]
-    environment = os.environ | instructions | {"OMP_WAIT_POLICY": "passive"}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment)
-    assert done.returncode == 0, done.stderr
-    results, counts = torch.load(files[1])
-    assert [name for name, count in counts.items() if name.startswith("cpu") and not count] == []
-    for result, (op, arguments) in zip(results, ops, strict=True):
-        assert_same_bits(result, op(*arguments))
+from support.variants import CPU_WIDTHS, backward_plan, elementwise_calls, plan_boundaries
 
 
 def sorts(ran):
@@ -109,7 +37,7 @@ def sorts(ran):
     [(2, 500, False), (32, 500, False), (33, 500, True), (500, 10, False), (500, 33, True)],
 )
 def test_only_many_choices_among_many_tokens_are_sorted(make, choices, tokens, is_sorted):
-    for call in choosing_calls(make, 64, choices, tokens):
+    for call in indexed_calls(make, 64, choices, tokens):
         with launches() as ran:
             verify_gradients(call)
         assert bool(sorts(ran)) == is_sorted, (ran, call)
@@ -121,7 +49,7 @@ def test_only_many_choices_among_many_tokens_are_sorted(make, choices, tokens, i
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("width", [8, 65, 768, 1536])
 def test_sorted_rows_at_every_kind_of_width(device, dtype, width):
-    for call in choosing_calls(Maker(device, dtype), width, choices=35, tokens=80):
+    for call in indexed_calls(Maker(device, dtype), width, choices=35, tokens=80):
         with launches() as ran:
             verify_gradients(call)
         assert sorts(ran), (ran, call)
@@ -173,7 +101,7 @@ def test_sorted_rows_keep_an_index_out_of_range_to_its_own_token(make, dtype):
 @pytest.mark.parametrize("tokens", [300, 20_000])
 def test_a_sorted_backward_follows_its_index_in_a_graph(cuda, tokens):
     make = Maker(cuda)
-    for call in choosing_calls(make, 64, choices=100, tokens=tokens):
+    for call in indexed_calls(make, 64, choices=100, tokens=tokens):
         op, arguments = backward_call(call, cotangents_for(call))
         op(*arguments)
         graph = torch.cuda.CUDAGraph()
@@ -184,3 +112,87 @@ def test_a_sorted_backward_follows_its_index_in_a_graph(cuda, tokens):
             call.tensors["index"].random_(100)
             graph.replay()
             assert_same_bits(results, op(*arguments))
+
+
+@each_dtype
+def test_both_sides_of_every_backward_plan(device, dtype, share):
+    step = 16 // dtype.itemsize
+    plans = partial(backward_plan, dtype=dtype)
+    packed = plan_boundaries(plans, range(step, 1600 * step, step))
+    assert {plans(width)[1] for width in packed} == {0, 2, 3}
+    odd = plan_boundaries(plans, range(1, 2200, 2))
+    widths = [*packed, *odd, 2047, 2049] if device == "cuda" else CPU_WIDTHS
+    for width in share(widths):
+        make = Maker(device, dtype)
+        plain, gated = list(row_calls(make, width, rows=5))[1::2]
+        for call in (plain, gated, next(elementwise_calls(make, width, rows=5))):
+            verify_gradients(call)
+            verify_gradients(call, names=native_operands(call)[:1])
+        for call in specialized_backward_calls(make, width, rows=5):
+            verify_gradients(call)
+
+
+@pytest.mark.parametrize("width", [8, 256, 768, 1536, 2304, 3072, 3840])
+@pytest.mark.parametrize("rows", [8, 20, 61, 64, 72, 1100])
+def test_thread_groups_that_share_a_block_count_every_row_once(make, width, rows):
+    """Whether they add their sums up depends on how the rows divide among them."""
+    _, plain, gated, *_ = specialized_calls(make, width, rows)
+    index = make.integers(2, 2, rows)
+    indexed = plain_norm(plain.first, make(2, 2, width), make(2, 2, 1), index=index)
+    for call in (plain, gated, indexed):
+        cotangents = [torch.ones_like(result) for result in call.function()]
+        wide = call.replace(shift=call.tensors["shift"].float())
+        counts = backward(wide, native_operands(wide), cotangents)["shift"]
+        assert counts.sum() == 2 * rows * width
+        verify_gradients(call)
+
+
+def test_the_specialized_backward_with_awkward_gradients_and_several_passes(make):
+    # Frames of different lengths cannot share a pass.
+    x, frames = make(2, 12, 64), [make(2, count, 1, 64) for count in (4, 3, 2)]
+    for call in (*specialized_backward_calls(make, 64, rows=12), gated_norm(x, -x, *frames)):
+        first, *others = cotangents_for(call)
+        for cotangents in (
+            [c.mT.contiguous().mT for c in (first, *others)],
+            [c[:1, :1].expand(c.shape) for c in (first, *others)],
+            [first, *(None for _ in others)],
+        ):
+            with launches() as ran:
+                verify_gradients(call, cotangents, through=backward)
+            assert make.device == "cpu" or any("_backward/direct" in name for name in ran), ran
+
+
+def test_frozen_parameters_cost_no_sum_and_a_model_s_share_one_pass(device):
+    make = Maker(device)
+    x, chunks = make(2, 40, 64), make(2, 3, 64).chunk(3, 1)
+    call = gated_norm(x, x, *chunks, weight=make(64), bias=make(64), scale_table=make.fp32(64))
+    for names, launched in ((["x", "residual"], 2), (native_operands(call), 3)):
+        cotangents = cotangents_for(call)
+        with launches() as ran:
+            autograd(call, names, cotangents)
+        assert ran.total() == launched, ran  # the forward, one pass, and its totals if any
+
+
+@pytest.mark.parametrize("width", [1024, 1023])
+def test_more_parameter_rows_than_the_scratch_has(device, width):
+    make = Maker(device)
+    x = make(2, 2100, width)
+    verify_gradients(plain_norm(x, make(1, 2100, width), make.fp32(2, 2100, 1), weight=make(width)))
+    verify_gradients(gate_add(x, x, make(2, 1050, 1, width)))
+
+
+@pytest.mark.parametrize("width", [2**20, 2**20 + 1])
+def test_a_row_that_fills_the_scratch_is_summed_in_one_launch(make, width):
+    x = make(3, 1, width)
+    for call in (gate_add(x, x, make(width)), gate_add(x, x, make(1), gate_table=make(width))):
+        with launches() as ran:
+            verify_gradients(call)
+        assert any("totals" in name for name in ran) == (width == 2**20)
+
+
+def test_long_sums_stay_accurate(device):
+    make = Maker(device, torch.float32)
+    x = make(1, 200_000, 16)
+    call = plain_norm(x, make(16), make(16), weight=make(16))
+    verify_gradients(call, [1 + make(*x.shape)])
+    verify_gradients(rope(x.view(1, -1, 8, 16), None, make(16)))

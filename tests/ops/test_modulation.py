@@ -6,8 +6,12 @@ import pytest
 import torch
 
 import ditfuse
+from specs.norm import (
+    gated_norm,
+    plain_norm,
+)
+from specs.residual import gate_add
 from support.call import DTYPES, Maker, assert_same_bits, launches
-from support.cases import gate_add, gated_norm, plain_norm
 from support.oracle import verify
 
 B, S, F, D = 3, 6, 2, 264

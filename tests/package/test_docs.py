@@ -21,6 +21,12 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def shown_outputs(page):
+    """The text blocks that directly follow a Python block, which show what that block prints."""
+    pattern = r"^```python\n(?:(?!```).*\n)*```\n\n```text\n((?:(?!```).*\n)*)```"
+    return re.findall(pattern, page.read_text(), re.MULTILINE)
+
+
 def name_of(page):
     return page.name
 
@@ -31,17 +37,23 @@ def test_the_examples_run(page, capsys):
     script, scope = "\n".join(blocks(page, "python")), {"__name__": page.stem}
     if "(pipe)" in script:
         pytest.importorskip("diffusers")
-        from support.small_models import pipeline
+        from support import small_models
 
-        scope["pipe"] = pipeline()
+        scope["pipe"] = small_models.pipeline()
     # The example of a new family must not stay registered.
     with launches() as ran, mock.patch.dict(FUSIONS), mock.patch.dict(SOURCES):
         exec(script, scope)
-    printed = capsys.readouterr().out
-    assert all(text in printed for text in blocks(page, "text") if text.startswith("Fused:"))
+    printed, outputs = capsys.readouterr().out, shown_outputs(page)
+    assert outputs or not printed, "the page does not show what its examples print"
+    for output in outputs:
+        assert output in printed
     if "pipe" in scope:
-        assert ditfuse.explain(scope["pipe"]).fused
-    assert ran or page.name == "accelerate.md"  # which calls no model
+        # Whatever the examples did to the model, it must now be fused and give the stock result.
+        stock, inputs = small_models.build("wan")
+        fused = small_models.infer_fused(scope["pipe"].transformer, inputs)
+        small_models.assert_matches(fused, small_models.infer(stock, inputs))
+    else:
+        assert ran, "the examples launched no kernel"
 
 
 def test_the_reference_shows_every_op_as_it_is():
@@ -56,7 +68,14 @@ def test_the_reference_shows_every_op_as_it_is():
     assert {name for name, _ in listed} == set(ditfuse.__all__) - others
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"

@@ -12,8 +12,12 @@ import torch
 
 import ditfuse
 from ditfuse._core import extension
-from support.call import Maker, assert_same_bits, launches
-from support.cases import CASES, TOKENS, each_case
+from support.call import assert_same_bits, launches
+from support.cases import (
+    CASES,
+    build,
+    each_case,
+)
 from support.oracle import exact
 
 
@@ -25,7 +29,7 @@ def python(*arguments, **environment):
 
 @pytest.mark.parametrize("name", [n for n in CASES if n != "patch_rows"])
 def test_float64_runs_the_reference(device, name):
-    call = CASES[name](Maker(device), TOKENS).map_floats(torch.Tensor.double)
+    call = build(name, device).map_floats(torch.Tensor.double)
     if call.op == "timestep_embedding":
         call = call.replace(out_dtype=torch.float64)
     with launches() as ran, warnings.catch_warnings():
@@ -55,7 +59,7 @@ def test_an_uncovered_card_warns_once_with_the_cure(uncovered_card):
 def test_an_uncovered_card_gets_the_reference(cuda, uncovered_card, name):
     if name == "patch_rows":
         name = "patch_embed"  # its only Python function
-    call = CASES[name](Maker(cuda), TOKENS)
+    call = build(name, cuda)
     with launches() as ran, pytest.warns(RuntimeWarning, match="plain PyTorch"):
         results = call.function()
     assert not ran
@@ -125,7 +129,7 @@ def test_the_extension_imports_only_stable_pytorch_symbols():
 
 def test_processors_without_avx2_give_the_same_bits(tmp_path):
     calls = [
-        CASES[name](Maker("cpu", dtype), TOKENS)
+        build(name, "cpu", dtype)
         for name in CASES
         if name != "patch_embed"
         for dtype in (torch.bfloat16, torch.float16)

@@ -1,1 +1,1 @@
-"""What the tests share: calls as data, float64 oracles, and the cases of every op."""
+"""Helpers that the tests share. What is particular to one op family is in `specs`."""

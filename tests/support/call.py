@@ -27,7 +27,7 @@ def as_tuple(results):
 
 
 class Call:
-    """`arguments` are the Python function's, by name, the leading tensor first."""
+    """`arguments` are those of the Python function, by name, with its first tensor first."""
 
     def __init__(self, op, **arguments):
         self.op = op
@@ -46,7 +46,7 @@ class Call:
         return {k: v for k, v in self.arguments.items() if isinstance(v, torch.Tensor)}
 
     @property
-    def lead(self):
+    def first(self):
         return next(iter(self.tensors.values()))
 
     @property
@@ -63,13 +63,12 @@ class Call:
         return self.map(lambda t: function(t) if t.is_floating_point() else t)
 
     def function(self, out=None, api=ditfuse):
-        """Through the Python function; the results as a tuple."""
-        if self.op == "patch_rows":  # an op alone
+        """Calls the Python function, and returns the results as a tuple."""
+        if self.op == "patch_rows":  # It has no Python function.
             return self.operator()
         if out is None:
             return as_tuple(getattr(api, self.op)(**self.arguments))
-        pairs = ("qk_norm_rope", "fused_scale_residual_norm_scale_shift")
-        out = (*out, None)[:2] if self.op in pairs else out[0]
+        out = (*out, None)[:2] if len(overload(self.op)._schema.returns) == 2 else out[0]
         return as_tuple(getattr(api, self.op)(**self.arguments, out=out))
 
     def schema_call(self, out=None):
@@ -89,7 +88,7 @@ class Call:
         )
 
     def operator(self, out=None):
-        """Through torch.ops.ditfuse; the results as a tuple."""
+        """Calls torch.ops.ditfuse, and returns the results as a tuple."""
         op, arguments = self.schema_call(out)
         results = op(*arguments)
         if out is not None:
@@ -124,7 +123,7 @@ class Allocations(TorchDispatchMode):
 
 
 class Maker:
-    """Random tensors. They are drawn on the CPU, so every device sees the same values."""
+    """Makes random tensors. They are drawn on the CPU, so every device sees the same values."""
 
     def __init__(self, device, dtype=torch.bfloat16):
         self.device = device

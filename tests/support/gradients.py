@@ -1,35 +1,21 @@
-"""Gradients against float64 autograd of the oracle, and calls of the backward ops."""
+"""Calls the backward ops, and compares gradients with float64 autograd of the oracle."""
 
 import torch
 
 import ditfuse
 from support.call import as_tuple, launches, overload
-from support.oracle import Exact, exact, excess
+from support.cases import GRADIENTS
+from support.oracle import exact, excess
+from support.spec import MULTIPLE, Exact
 
-# The order of each backward op's results, as docs/training.md gives it.
-_NORM = ["weight", "bias", "scale", "shift"]
-RESULTS = {
-    "rmsnorm": ["input", "weight"],
-    "fused_norm_scale_shift": ["x", *_NORM, "scale_table", "shift_table"],
-    "fused_scale_residual_norm_scale_shift": [
-        "residual",
-        "x",
-        "gate",
-        *_NORM,
-        "gate_table",
-        "scale_table",
-        "shift_table",
-    ],
-    "residual_gate_add": ["update", "gate", "gate_table"],
-    "qk_norm_rope": ["q", "k", "q_weight", "k_weight", "q_bias", "k_bias"],
-    "silu_mul": ["a", "b"],
-    "gelu_mul": ["a", "b"],
-    "gelu": ["x"],
-}
+# The longest formula is a norm's n * mean(u * n) / deviation. Each of its three factors that come
+# from the forward may be off by MULTIPLE, and a fourth share covers its own products and sums.
+GRADIENT_MULTIPLE = 4 * MULTIPLE
 
 
 def native_operands(call):
-    return [name for name in RESULTS[call.op] if name in call.tensors]
+    """The names of the call's tensors whose gradients the backward op can compute."""
+    return [name for name in GRADIENTS[call.op] if name in call.tensors]
 
 
 def cotangents_for(call):
@@ -37,24 +23,24 @@ def cotangents_for(call):
 
 
 def backward_call(call, cotangents, names=None):
-    """The backward op and its arguments; by default for every operand."""
+    """The backward op and its arguments. By default it is asked for every gradient."""
     names = native_operands(call) if names is None else names
     op, arguments = call.schema_call()
     cotangents = [*cotangents, None][: len(op._schema.returns)]
-    wanted = sum(1 << RESULTS[call.op].index(name) for name in names)
+    wanted = sum(1 << GRADIENTS[call.op].index(name) for name in names)
     return overload(f"{call.op}_backward"), (*cotangents, wanted, *arguments)
 
 
 def backward(call, names, cotangents):
-    """Through torch.ops; the gradients that were asked for, by name."""
+    """Calls the backward op through torch.ops, and returns the named gradients."""
     op, arguments = backward_call(call, cotangents, names)
-    results = dict(zip(RESULTS[call.op], as_tuple(op(*arguments)), strict=True))
+    results = dict(zip(GRADIENTS[call.op], as_tuple(op(*arguments)), strict=True))
     assert all(result.shape == (0,) for name, result in results.items() if name not in names)
     return {name: results[name] for name in names}
 
 
 def autograd(call, names, cotangents, run=lambda call: call.function()):
-    """A cotangent of None leaves that result unused. Operands that nothing reaches get zeros."""
+    """Differentiates `run(call)`, ignoring each result whose cotangent is None."""
     leaves = {name: call.tensors[name].detach().requires_grad_() for name in names}
     pairs = zip(run(call.replace(**leaves)), cotangents, strict=True)
     used = [(r, c) for r, c in pairs if c is not None and r.requires_grad]
@@ -66,43 +52,45 @@ def autograd(call, names, cotangents, run=lambda call: call.function()):
 
 
 def assert_gradients(got, call, cotangents):
-    """Half an ulp, plus what float32 arithmetic costs: 2^-18 of the gradient's scale, and in an
-    ill-conditioned row a multiple of what it costs PyTorch's own autograd."""
+    """Allows each element half an ulp, plus the smaller of two bounds on float32 arithmetic.
 
-    def differentiate(dtype, cotangents, run):
-        cast = [None if c is None else c.to(dtype) for c in cotangents]
-        return autograd(call.map_floats(lambda t: t.to(dtype)), list(got), cast, run)
+    The first is GRADIENT_MULTIPLE * 2^-23 times the element's own terms. It assumes that all
+    rounding errors have one sign, so it is too generous for a long sum, in which they mostly
+    cancel, and for an ill-conditioned row. The second caps it there: 2^-18 of the gradient's
+    largest element, plus 16 times the largest error of PyTorch's own float32 autograd.
+    """
+
+    def differentiate(run, change=lambda c: c, dtype=torch.float64):
+        changed = [None if c is None else change(c.to(dtype)) for c in cotangents]
+        return autograd(call.map_floats(lambda t: t.to(dtype)), list(got), changed, run)
 
     def oracle(call):
         return [result.value for result in exact(call)]
 
-    expected = differentiate(torch.float64, cotangents, oracle)
-    single = differentiate(torch.float32, cotangents, lambda c: c.function(api=ditfuse.reference))
-    # A sum may cancel by chance, but not for several cotangents.
-    others = [
-        differentiate(
-            torch.float64, [c if c is None else torch.randn_like(c) for c in cotangents], oracle
-        )
-        for _ in range(2)
-    ]
+    expected = differentiate(oracle)
+    terms = differentiate(lambda call: [result.terms for result in exact(call)], torch.abs)
+    single = differentiate(lambda call: call.function(api=ditfuse.reference), dtype=torch.float32)
+    # A sum may cancel by chance, so its typical size is also taken from other cotangents.
+    others = [differentiate(oracle, torch.randn_like) for _ in range(2)]
     for name, gradient in got.items():
         want, operand = expected[name], call.tensors[name]
         assert (gradient.shape, gradient.dtype) == (operand.shape, operand.dtype), name
         if gradient.numel():
-            scale = max(1.0, *(float(g[name].abs().max()) for g in (expected, *others)))
-            allowed = 2**-18 * scale + 16 * float((single[name] - want).abs().max())
-            worst = float(excess(gradient, Exact(want, allowed * 2**23, operand.dtype)).max())
+            largest = max(1.0, *(float(g[name].abs().max()) for g in (expected, *others)))
+            cap = 2**-18 * largest + 16 * float((single[name] - want).abs().max())
+            allowed = (GRADIENT_MULTIPLE * terms[name]).clamp(max=cap * 2**23)
+            worst = float(excess(gradient, Exact(want, allowed, operand.dtype)).max())
             assert worst <= 1, f"{name}'s gradient is off by {worst:.3g} times the bound: {call}"
 
 
 def verify_gradients(call, cotangents=None, names=None, through=autograd):
-    """Differentiates the call, proves that a backward kernel ran, and holds it against float64."""
+    """Differentiates the call, checks that a backward kernel ran, and compares with float64."""
     names = native_operands(call) if names is None else names
     cotangents = cotangents_for(call) if cotangents is None else cotangents
     with launches() as ran:
         got = through(call, names, cotangents)
     assert_gradients(got, call, cotangents)
-    reached = [g for name, g in got.items() if name in RESULTS[call.op] and g.any()]
+    reached = [g for name, g in got.items() if name in GRADIENTS[call.op] and g.any()]
     if call.op == "qk_norm_rope" and call.arguments.get("norm_type", "rms") is None:
         # A rotation's backward is another launch of the forward kernel.
         rotations = sum(count for variant, count in ran.items() if call.op in variant)

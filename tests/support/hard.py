@@ -1,17 +1,22 @@
-"""What the tests of hard inputs share."""
+"""Inputs with known results, and calls of several ops on one given tensor."""
 
 import pytest
 import torch
 
+from specs.norm import (
+    gated_norm,
+    plain_norm,
+)
+from specs.residual import gate_add
+from specs.rope import rope
 from support.call import Call
-from support.cases import gate_add, gated_norm, plain_norm, rope
 
 BF16 = torch.bfloat16
 each_norm = pytest.mark.parametrize("norm_type", ["layer", "rms"])
 
 
 def alt(a, device, *rows, width=64, dtype=BF16):
-    """Rows of +a, -a, +a, ..., which both norms turn into alt(1)."""
+    """Rows that alternate between +a and -a. Both norms turn them into alt(1)."""
     return torch.tensor([a, -a], dtype=dtype, device=device).repeat(*rows, width // 2)
 
 

@@ -1,4 +1,4 @@
-"""The ways of recording a graph. Each takes a function and its inputs, and gives graph and text."""
+"""Ways to record a graph. Each takes a function and inputs, and returns the graph and its code."""
 
 import warnings
 from functools import partial

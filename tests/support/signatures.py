@@ -1,4 +1,4 @@
-"""Signatures from their text."""
+"""Parses the text of a function signature."""
 
 import inspect
 

@@ -1,12 +1,9 @@
-"""Hypothesis strategies for valid calls of every op."""
-
-import math
+"""Draws shapes, layouts and tensors with Hypothesis, for the `draw` functions of `specs`."""
 
 import torch
 from hypothesis import strategies as st
 
-from support.call import DTYPES, Call
-from support.cases import gate_add, gated_norm, plain_norm, rope
+from support.call import DTYPES
 
 SIZES = st.sampled_from([2, 3, 1, 4, 6, 2, 3, 5, 12, 2, 3, 0])
 WIDTHS = st.one_of(
@@ -19,12 +16,15 @@ INTEGERS = [torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8]
 
 
 class Drawer:
-    """Draws one call's tensors. A tidy call keeps to what the packed kernels take."""
+    """Draws the tensors of one call.
+
+    If `vectorizable` is set, their dtypes and alignments suit the vectorized kernels.
+    """
 
     def __init__(self, draw, device):
         self.draw = draw
         self.device = device
-        self.tidy = draw(st.booleans())
+        self.vectorizable = draw(st.booleans())
         self.dtype = self.pick(*DTYPES)
         self.generator = torch.Generator().manual_seed(draw(st.integers(0, 2**31)))
 
@@ -40,18 +40,18 @@ class Drawer:
         return (*(self.draw(sizes) for _ in range(rank - 1)), self.draw(WIDTHS))
 
     def lay_out(self, values, writable=False):
-        """The same values with drawn strides and offset; some axes may repeat their first entry."""
+        """Copies values to random strides and offset. Unless `writable`, may broadcast an axis."""
         rank = values.dim()
         order = list(range(rank))
         if self.pick(False, False, True):
-            movable = order[:-1] if self.tidy else order
+            movable = order[:-1] if self.vectorizable else order
             order[: len(movable)] = self.draw(st.permutations(movable))
-        strides, step = [0] * rank, 1 if self.tidy else self.pick(1, 1, 1, 2)
+        strides, step = [0] * rank, 1 if self.vectorizable else self.pick(1, 1, 1, 2)
         for axis in reversed(order):
             strides[axis] = step
-            gap = self.pick(0, 0, 8) if self.tidy else self.pick(0, 0, 1, 4)
+            gap = self.pick(0, 0, 8) if self.vectorizable else self.pick(0, 0, 1, 4)
             step *= max(values.shape[axis], 1) + (gap if axis == order[-1] else min(gap, 1))
-        offset = self.pick(0, 8) if self.tidy else self.pick(0, 0, 1, 4)
+        offset = self.pick(0, 8) if self.vectorizable else self.pick(0, 0, 1, 4)
         storage = torch.full((offset + step,), 77, dtype=values.dtype, device=self.device)
         tensor = storage.as_strided(values.shape, strides, offset).copy_(values)
         if rank and values.numel() and not writable and self.pick(*[False] * 7, True):
@@ -60,11 +60,13 @@ class Drawer:
         return tensor
 
     def tensor(self, shape, dtypes=None):
-        dtypes = dtypes or ([self.dtype] if self.tidy else [self.dtype, self.dtype, *DTYPES])
+        dtypes = dtypes or (
+            [self.dtype] if self.vectorizable else [self.dtype, self.dtype, *DTYPES]
+        )
         return self.lay_out(torch.randn(shape, generator=self.generator).to(self.pick(*dtypes)))
 
     def parameter(self, shape):
-        return self.tensor(shape, [self.dtype, torch.float32] if self.tidy else DTYPES)
+        return self.tensor(shape, [self.dtype, torch.float32] if self.vectorizable else DTYPES)
 
     def integers(self, low, high, shape):
         values = torch.randint(low, high, shape, generator=self.generator)
@@ -108,130 +110,3 @@ class Drawer:
                 -slack, choices + slack, self.broadcastable(shape[:-1])
             )
         return arguments
-
-    def affine(self, width):
-        norm_type = self.pick("layer", "rms")
-        return {
-            "norm_type": norm_type,
-            "weight": self.maybe(lambda: self.parameter([width])),
-            "bias": self.maybe(lambda: self.parameter([width])) if norm_type == "layer" else None,
-            "eps": self.pick(1e-5, 1e-6, 1e-2),
-        }
-
-
-def _rmsnorm(d):
-    shape = d.shape()
-    return Call("rmsnorm", input=d.tensor(shape), weight=d.maybe(lambda: d.parameter(shape[-1:])))
-
-
-def _plain_norm(d):
-    shape = d.shape()
-    return plain_norm(
-        d.tensor(shape), **d.affine(shape[-1]), **d.modulation(shape, ["scale", "shift"])
-    )
-
-
-def _gated_norm(d):
-    shape = d.shape()
-    modulation = d.modulation(shape, ["gate", "scale", "shift"])
-    if modulation["gate"] is None and "gate_table" not in modulation:
-        modulation["gate"] = d.pick(None, 1, -0.75)
-    return gated_norm(d.tensor(shape), d.tensor(shape), **d.affine(shape[-1]), **modulation)
-
-
-def _gate_add(d):
-    shape = d.shape()
-    return gate_add(d.tensor(shape), d.tensor(shape), **d.modulation(shape, ["gate"], False))
-
-
-def _timestep(d):
-    shape = d.shape()[:-1]
-    floats = d.tensor(shape, [*DTYPES, torch.float64])
-    return Call(
-        "timestep_embedding",
-        t=floats if d.pick(True, False) else d.integers(-1000, 100000, shape),
-        dim=d.draw(WIDTHS),
-        flip_sin_to_cos=d.pick(False, True),
-        downscale_freq_shift=d.pick(0.0, 0.5, -1.0),
-        scale=d.pick(1.0, 1000.0, 0.01),
-        max_period=d.pick(10000, 100.5),
-        out_dtype=d.pick(*DTYPES),
-    )
-
-
-def _image(d):
-    patch = [d.pick(2, 1, 3, 8) for _ in range(d.pick(2, 3))]
-    space = [size * d.pick(1, 2, 5) + d.pick(0, size - 1) for size in patch]
-    return (d.draw(SIZES) % 4, d.pick(1, 3), *space), patch
-
-
-def _patch_rows(d):
-    shape, patch = _image(d)
-    frames, height, width = [1, *patch][-3:]
-    return Call("patch_rows", x=d.tensor(shape), frames=frames, height=height, width=width)
-
-
-def _patch_embed(d):
-    shape, patch = _image(d)
-    x = d.pick(shape, (shape[0], shape[1] * math.prod(patch)))
-    return Call(
-        "patch_embed",
-        x=d.tensor(x, [d.dtype]),
-        weight=d.tensor((5, shape[1], *patch), [d.dtype]),
-        bias=d.maybe(lambda: d.tensor([5], [d.dtype])),
-    )
-
-
-def _rope(d):
-    size = d.pick(128, 64, 72, 80, 256, 8, 2, 6, 20, 264, 1030)
-    tokens = [d.draw(SIZES) for _ in range(d.pick(2, 1))]
-    rotates, norm_type = d.pick(True, True, False), d.pick("rms", "layer", None)
-    heads = {"q": d.draw(SIZES), "k": d.maybe(lambda: d.draw(SIZES))}
-    across = d.pick(False, True)
-    arguments = {"norm_type": norm_type, "interleaved": d.pick(True, False)}
-    for side, count in heads.items():
-        if count is None:
-            continue
-        own = tokens if rotates else [*tokens[:-1], d.draw(SIZES)]
-        arguments[side] = d.tensor((*own, count, size))
-        span = size * count if (across if d.tidy else d.pick(False, True)) else size
-        if norm_type is not None and d.pick(True, True, True, False):
-            arguments[f"{side}_weight"] = d.parameter([span])
-        if norm_type == "layer" and d.pick(True, False):
-            arguments[f"{side}_bias"] = d.parameter([span])
-    if rotates:
-        rotary = d.pick(size, size, size // 16 * 8, size // 4 * 2)
-        table_heads = heads["q"] if heads["k"] in (None, heads["q"]) else 1
-        rows = d.pick(tokens[-1:], [d.pick(n, 1) for n in (*tokens, table_heads)])
-        shape = (*rows, d.pick(rotary, rotary // 2))
-        if d.pick(False, False, True):
-            turns = torch.randn(shape, dtype=torch.complex64, generator=d.generator).to(d.device)
-            arguments |= {"cos": turns.real, "sin": turns.imag}
-        else:
-            arguments |= {"cos": d.parameter(shape), "sin": d.parameter(shape)}
-        arguments["rotary_dim"] = None if rotary == size else rotary
-    return rope(**arguments)
-
-
-def _activation(op, names):
-    def draw(d):
-        shape = d.pick(*[d.shape()] * 9, ())
-        options = {} if op == "silu_mul" else {"approximate": d.pick("none", "tanh")}
-        return Call(op, **{name: d.tensor(shape) for name in names}, **options)
-
-    return draw
-
-
-VALID = {
-    "rmsnorm": _rmsnorm,
-    "fused_norm_scale_shift": _plain_norm,
-    "fused_scale_residual_norm_scale_shift": _gated_norm,
-    "residual_gate_add": _gate_add,
-    "timestep_embedding": _timestep,
-    "patch_rows": _patch_rows,
-    "patch_embed": _patch_embed,
-    "qk_norm_rope": _rope,
-    "silu_mul": _activation("silu_mul", "ab"),
-    "gelu_mul": _activation("gelu_mul", "ab"),
-    "gelu": _activation("gelu", "x"),
-}

@@ -1,0 +1,49 @@
+"""QK-norm with rotary embedding: an absent k, and each way of assigning heads to threads."""
+
+import pytest
+import torch
+
+from specs.rope import rope, rope_calls
+from support.call import Maker, assert_same_bits
+from support.cases import each_dtype
+from support.gradients import verify_gradients
+from support.oracle import verify
+
+
+@pytest.mark.parametrize("meta", [False, True])
+def test_a_gradient_for_an_absent_k_is_refused(device, meta):
+    q = Maker("meta" if meta else device)(3, 2, 8)
+    with pytest.raises(RuntimeError, match="qk_norm_rope_backward: grad_k needs k, got None"):
+        torch.ops.ditfuse.qk_norm_rope_backward(q, q, 1, q, *[None] * 5)
+
+
+def test_the_stand_in_for_an_absent_k_may_be_differentiated(make):
+    q = make.fp32(3, 2, 8).requires_grad_()
+    result, empty = torch.ops.ditfuse.qk_norm_rope(q, *[None] * 5)
+    (expected,) = torch.autograd.grad(result.sum(), q, retain_graph=True)
+    assert_same_bits(torch.autograd.grad(result.sum() + empty.sum(), q), expected)
+
+
+@each_dtype
+def test_both_sides_of_every_rope_plan(device, dtype, share):
+    make = Maker(device, dtype)
+    sizes = (2, 4, 6, 8, 16, 24, 32, 40, 64, 66, 72, 128, 130, 136, 256, 258, 264, 514, 1026)
+    # One block holds 256 heads of 128 16-bit values: half as many of float32, and half in backward.
+    head_counts = (1, 3, 4, 5, 8, 9, 17, 64, 65, 128, 129, 256, 257)
+    if device == "cpu":
+        sizes, head_counts = (2, 6, 72, 514, 1026), (1, 9)
+    shapes = [*((size, 5) for size in sizes), *((128, heads) for heads in head_counts)]
+    for size, heads in share(shapes):
+        for call in rope_calls(make, size, heads):
+            verify(call)
+            verify_gradients(call)
+
+
+@pytest.mark.parametrize("heads", [4, 12, 24, 40])
+@pytest.mark.parametrize("across_heads", [False, True])
+def test_rotary_thread_groups_that_share_a_block(make, heads, across_heads):
+    q, span = make(1, 250, heads, 128), 128 * (heads if across_heads else 1)
+    tables = make.fp32(250, 128), make.fp32(250, 128)
+    call = rope(q, None, make(span), None, *tables, norm_type="layer", q_bias=make(span))
+    verify_gradients(call)
+    verify_gradients(call, names=["q"])
