@@ -4,7 +4,7 @@ import argparse
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,30 +14,35 @@ import torch._functorch.config
 import torch.nn.functional as F
 
 import ditfuse
-from bench import backward_cases, norm_cases, other_cases, rope_cases, timing
+from bench import timing
 from bench.case import Case, Inputs, Peer, Training, random, tensors
+from bench.ops import all_cases
 from bench.table import print_columns
 
-PEERS = ("eager", "compile", "sglang", "liger", "linear")
-# Relative to the reference's norm. Peers round to bf16 between steps; ditfuse does not.
+COMPILE_MODES = {"compile": "default", "autotune": "max-autotune-no-cudagraphs"}
+PEERS = ("eager", *COMPILE_MODES, "sglang", "liger", "linear")
+COLUMNS = ("eager", "eager_fp32", "eager_bf16", *PEERS[1:])
+TINY_ROWS = 2  # for the host time
+# The largest error allowed, relative to the norm of the reference's result. It is larger for the
+# peers because they round to bfloat16 between steps.
 TOLERANCE = {"ditfuse": 1e-3, "peers": 2e-2}
 
 
-def all_cases() -> Iterator[Case]:
-    for family in (norm_cases, rope_cases, other_cases, backward_cases):
-        yield from family.cases()
+def as_peer(function: Callable[..., Any]) -> Peer:
+    return lambda *inputs: partial(function, *inputs)
 
 
-def contenders(case: Case, wanted: list[str], device: torch.device) -> dict[str, Peer]:
-    available: dict[str, Peer] = {"eager": lambda *inputs: partial(case.eager, *inputs)}
-    if "compile" in wanted:
-        torch.compiler.reset()
-        compiled = torch.compile(case.eager, dynamic=False)
-        available["compile"] = lambda *inputs: partial(compiled, *inputs)
+def contenders(case: Case, wanted: list[str], device: torch.device) -> Iterator[tuple[str, Peer]]:
+    """Time each before taking the next, because a compiled peer resets the compiler."""
+    yield "ditfuse", as_peer(partial(case.fused, ditfuse))
+    if "eager" in wanted:
+        yield from ((name, as_peer(form)) for name, form in case.eager_forms.items())
+    for name, mode in COMPILE_MODES.items():
+        if name in wanted and (name == "compile" or case.headline):
+            torch.compiler.reset()
+            yield name, as_peer(torch.compile(case.eager, dynamic=False, mode=mode))
     if device.type == "cuda":
-        available |= case.peers
-    chosen = {name: peer for name, peer in available.items() if name in wanted}
-    return {"ditfuse": lambda *inputs: partial(case.fused, ditfuse, *inputs)} | chosen
+        yield from ((name, peer) for name, peer in case.peers.items() if name in wanted)
 
 
 def relative_error(got: Any, expected: Any) -> float:
@@ -49,7 +54,7 @@ def relative_error(got: Any, expected: Any) -> float:
 
 
 def exact_gradients(case: Case, training: Training, inputs: Inputs) -> list[torch.Tensor]:
-    """From float32 inputs, because the reference may round as eager does on the way."""
+    """Differentiates the reference in float32, since in bfloat16 it may round between steps."""
     wide = [
         x.detach().float() if torch.is_tensor(x) and x.is_floating_point() else x for x in inputs
     ]
@@ -60,7 +65,7 @@ def exact_gradients(case: Case, training: Training, inputs: Inputs) -> list[torc
 def measure(
     case: Case, options: argparse.Namespace, host_times: dict[tuple[str, str, str], float]
 ) -> dict[str, Any]:
-    """`host_times` gathers one figure for each op, form and peer, since size plays no part."""
+    """`host_times` caches one figure for each op, form and peer: it does not depend on size."""
     device = torch.device(options.device)
     rows = min(case.rows, options.max_rows or case.rows)
     with device:
@@ -71,10 +76,10 @@ def measure(
             moved = case.training.moved_bytes(first, expected)
             expected = exact_gradients(case, case.training, first)
         sets = [first] + [case.inputs(rows) for _ in range(timing.set_count(moved) - 1)]
-        tiny = case.inputs(case.tiny_rows)
+        tiny = case.inputs(TINY_ROWS)
     floor = timing.floor_microseconds(moved, case.writes_only, device)
     results: dict[str, Any] = {}
-    for name, peer in contenders(case, options.peers, device).items():
+    for name, peer in contenders(case, options.peers, device):
         try:
             calls = [case.prepare(peer, inputs) for inputs in sets]
             error = relative_error(calls[0](), expected)
@@ -89,7 +94,7 @@ def measure(
         time = timing.device_microseconds(calls, moved, device)
         # A compiled function would be compiled again for the tiny shape, and a backward's host
         # time is mostly autograd's.
-        has_host_time = name != "compile" and not case.training
+        has_host_time = name not in COMPILE_MODES and not case.training
         kind = (case.op, case.form, name)
         if has_host_time and kind not in host_times:
             host_times[kind] = timing.host_microseconds(case.prepare(peer, tiny), device)
@@ -113,7 +118,7 @@ def print_table(report: dict[str, Any]) -> None:
     rows = report["cases"]
     peers = [
         p
-        for p in PEERS
+        for p in COLUMNS
         if any("unavailable" not in r["results"].get(p, {"unavailable": 1}) for r in rows)
     ]
     table = [["case", "floor", "ditfuse", "x floor", *peers, "host", "peak MB"]]
@@ -133,7 +138,14 @@ def print_table(report: dict[str, Any]) -> None:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("filter", nargs="?", default="", help="a regular expression for case names")
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--headline", action="store_true", help="only the rows of the README")
+    parser.add_argument(
+        "--peers",
+        nargs="*",
+        choices=PEERS,
+        default=[peer for peer in PEERS if peer != "autotune"],
+        help="autotune compiles slowly, so it runs only if named, and only on the README's rows",
+    )
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--max-rows", type=int, help="shrinks larger cases; 4096 on the CPU")
     parser.add_argument("--json", type=Path, help="writes every figure to this file")
@@ -141,7 +153,8 @@ def parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if options.device == "cpu" and options.max_rows is None:
         options.max_rows = 4096
-    options.cases = [case for case in all_cases() if re.search(options.filter, case.name)]
+    cases = [case for case in all_cases() if case.headline or not options.headline]
+    options.cases = [case for case in cases if re.search(options.filter, case.name)]
     if not options.cases:
         parser.error(f"no case matches {options.filter!r}; --list shows them")
     return options

@@ -1,15 +1,23 @@
 """What a benchmark row is made of."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 Inputs = tuple[Any, ...]
-Peer = Callable[..., Callable[[], Any]]
-"""Takes a case's inputs, converts them as the peer needs, and returns the call to time."""
+Call = Callable[[], Any]
+Peer = Callable[..., Call]
+"""Takes a case's inputs, converts them as the peer needs, and returns the call to time.
+
+A peer imports its library when it is called, and is reported as unavailable if that fails.
+"""
+
+EPS = 1e-6
+# Labels for a backward with every gradient, and for one with frozen parameters.
+BACKWARD, FROZEN = "backward", "backward, frozen"
 
 
 @dataclass(frozen=True)
@@ -17,10 +25,10 @@ class Training:
     """Makes a case time the gradients of its result."""
 
     label: str
-    trained: tuple[
-        int, ...
-    ]  # positions among the inputs; those that hold no floats are passed over
-    unread: tuple[int, ...] = ()  # inputs that backward need not read
+    # The positions of the inputs that get a gradient. Any that is not a float tensor is skipped.
+    trained: tuple[int, ...]
+    # The positions of the inputs that the backward need not read, and the floor does not count.
+    unread: tuple[int, ...] = ()
     with_forward: bool = False
 
     def leaves(self, inputs: Inputs) -> list[Tensor]:
@@ -34,8 +42,8 @@ class Training:
             t.nbytes for t in tensors(read) + tensors(results) + self.leaves(inputs) + forward
         )
 
-    def prepare(self, peer: Peer, *inputs: Any) -> Callable[[], Any]:
-        """A Peer that differentiates. Every peer gets the same incoming gradients."""
+    def prepare(self, peer: Peer, *inputs: Any) -> Call:
+        """Returns a call of the peer's backward. Every peer gets the same incoming gradients."""
         leaves = self.leaves(inputs)
         forward = torch.enable_grad()(peer(*inputs))
         results = tensors(forward())
@@ -54,12 +62,14 @@ class Case:
     form: str
     rows: int
     width: int
-    inputs: Callable[[int], Inputs]  # for a number of rows, on the default device
+    inputs: Callable[[int], Inputs]  # takes a row count, and uses the default device
     fused: Callable[..., Any]  # takes ditfuse or ditfuse.reference, then the inputs
     eager: Callable[..., Any]  # as models write it
     peers: Mapping[str, Peer] = field(default_factory=dict)
-    writes_only: bool = False
-    tiny_rows: int = 2  # for the host time
+    # For an op that models write in two ways: `eager` goes through float32, and this does not.
+    eager_bf16: Callable[..., Any] | None = None
+    writes_only: bool = False  # if so, its floor is a fill instead of a copy
+    headline: bool = False  # whether it is a row of the README's table
     training: Training | None = None
 
     @property
@@ -67,7 +77,17 @@ class Case:
         name = f"{self.op} {self.rows}x{self.width} {self.form}".strip()
         return f"{name}: {self.training.label}" if self.training else name
 
-    def prepare(self, peer: Peer, inputs: Inputs) -> Callable[[], Any]:
+    @property
+    def eager_forms(self) -> dict[str, Callable[..., Any]]:
+        if self.eager_bf16 is None:
+            return {"eager": self.eager}
+        return {"eager_fp32": self.eager, "eager_bf16": self.eager_bf16}
+
+    def trained(self, training: Training, peers: Mapping[str, Peer] | None = None) -> "Case":
+        """The case that times this one's backward. `peers` are those that can differentiate."""
+        return replace(self, training=training, peers=peers or {})
+
+    def prepare(self, peer: Peer, inputs: Inputs) -> Call:
         return self.training.prepare(peer, *inputs) if self.training else peer(*inputs)
 
 

@@ -34,7 +34,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.compare", description=__doc__)
     parser.add_argument("old", type=Path)
     parser.add_argument("new", type=Path)
-    parser.add_argument("--noise", type=float, default=0.03, help="the share that is ignored")
+    parser.add_argument("--noise", type=float, default=0.03, help="the relative change to ignore")
     options = parser.parse_args(arguments)
     before, after = (json.loads(path.read_text()) for path in (options.old, options.new))
     for setting in ("device", "task"):

@@ -18,13 +18,13 @@ import ditfuse
 from bench import timing
 from bench.table import print_columns
 
-# Those of the models and of SGLang's tests, and odd ones.
+# The widths of the models and of SGLang's tests, and some odd ones.
 WIDTHS = (
     *(64, 65, 128, 256, 512, 1024, 1152, 1280, 1535, 1536, 1920, 2048, 2304, 2432, 2520, 2560),
     *(3072, 3584, 3840, 4096, 4097, 5120, 6144, 7168, 8192, 8704, 12288, 16384),
 )
 ROWS = (1, 32, 512, 4096, 32768, 200_000)
-# Of the activations, and of the parameters.
+# The dtype of the activations, and that of the parameters.
 DTYPES = {
     "bf16": (torch.bfloat16, torch.bfloat16),
     "fp16": (torch.float16, torch.float16),
@@ -42,7 +42,7 @@ class Op(NamedTuple):
     activations: int
     parameters: int
     results: int
-    run: Callable[..., Any]  # takes the three, in that order
+    run: Callable[..., Any]  # takes activations, parameters and results, in that order
 
 
 OPS = {

@@ -18,7 +18,7 @@ SETTLING_BYTES_PER_SECOND = 100e9
 
 
 def prepare(device: torch.device) -> str:
-    """Call it before timing. Returns the device's name."""
+    """Sets the device up for timing, and returns its name."""
     if device.type != "cuda":
         return "CPU"
     torch.cuda.set_stream(torch.cuda.Stream())  # the default one cannot be captured
@@ -26,12 +26,15 @@ def prepare(device: torch.device) -> str:
 
 
 def set_count(moved_bytes: int) -> int:
-    """How many sets of inputs to rotate through, so that a cache does not flatter."""
+    """How many sets of inputs to rotate through, so that none is still in L2 when reused."""
     return min(max(-(-ROTATION_BYTES // moved_bytes), 2), MAX_SETS)
 
 
 def _release_cached_memory() -> None:
-    """A capture would do this itself, and what follows a large release runs slower for a while."""
+    """Empties the allocator's cache, then waits, because kernels run slower after a large release.
+
+    Graph capture would otherwise empty the cache itself, just before the timed replays.
+    """
     held = torch.cuda.memory_reserved()
     torch.cuda.empty_cache()
     time.sleep((held - torch.cuda.memory_reserved()) / SETTLING_BYTES_PER_SECOND)
@@ -42,7 +45,7 @@ def device_microseconds(calls: Sequence[Call], moved_bytes: int, device: torch.d
     if device.type != "cuda":
         return _median_microseconds(lambda: [call() for call in calls], 5) / len(calls)
     calls[0]()
-    # Enough calls or bytes to hide the gap between two replays.
+    # A graph needs enough calls or bytes to make the gap between two replays negligible.
     rounds = math.ceil(min(8, 2e9 / moved_bytes) / len(calls))
     _release_cached_memory()
     graph = torch.cuda.CUDAGraph()
@@ -77,7 +80,7 @@ def floor_microseconds(moved_bytes: int, writes_only: bool, device: torch.device
 
 
 def host_microseconds(call: Call, device: torch.device) -> float:
-    """Wall clock a call, for calls so small that the device never holds the host back."""
+    """Wall-clock time per call. The call must be so small that the host never waits for it."""
     count = 400
 
     def many() -> None:

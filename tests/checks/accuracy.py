@@ -18,15 +18,18 @@ S, D = 1024, 3072
 
 
 def comparisons(make):
-    """Label, call, and the same in eager PyTorch as models write it."""
+    """For each row: a note, the call, and the result of the eager code that models use."""
     x, u, weight = make(1, S, D), make(1, S, D), make(D)
     gate, scale, shift = make(1, 3, D).chunk(3, 1)
     q, head_weight, angles = x.view(1, S, -1, 128), make(128), make.fp32(S, 64)
     cos, sin, t = angles.cos(), angles.sin(), make.fp32(S).abs() * 300
     video, kernel = make(1, 16, 4, 32, 32), make(D, 16, 1, 2, 2) / 8
 
-    def modulate(h):
-        return F.layer_norm(h, [D]) * (1 + scale) + shift
+    def both_forms(call, h):
+        """The two eager forms that bench/ops/norm.py times."""
+        forms = {", eager through float32": h.float(), ", eager in the input's dtype": h}
+        for label, wide in forms.items():
+            yield label, call, (F.layer_norm(wide, [D]) * (1 + scale) + shift).type_as(h)
 
     a, b = F.rms_norm(q, [128], head_weight, 1e-6).float().unflatten(-1, (-1, 2)).unbind(-1)
     c, s = cos[:, None], sin[:, None]
@@ -36,8 +39,8 @@ def comparisons(make):
     convolved = F.conv3d(video, kernel, stride=(1, 2, 2)).flatten(2).mT
     return [
         ("", Call("rmsnorm", input=x, weight=weight), F.rms_norm(x, [D], weight, 1e-6)),
-        ("", plain_norm(x, scale, shift), modulate(x)),
-        ("", gated_norm(x, u, gate, scale, shift), modulate(x + gate * u)),
+        *both_forms(plain_norm(x, scale, shift), x),
+        *both_forms(gated_norm(x, u, gate, scale, shift), x + gate * u),
         ("", gate_add(x, u, gate), x + u * gate),
         ("", rope(q, None, head_weight, None, cos, sin), rotated),
         ("", Call("silu_mul", a=x, b=u), F.silu(x) * u),

@@ -3,8 +3,12 @@
 import json
 
 import pytest
+import torch
 
+import ditfuse
 from bench import compare, sweep
+from bench.__main__ import TOLERANCE, contenders, relative_error
+from bench.ops import all_cases
 from support.call import launches
 
 
@@ -64,3 +68,21 @@ def test_the_sweep_runs_every_panel(tmp_path, compared):
     written = json.loads(path.read_text())
     assert [cell["panel"] for cell in written["cells"]] == list(sweep.panels())
     assert compared(written, written) == 0
+
+
+def test_every_eager_form_computes_its_case():
+    for case in all_cases():
+        inputs = case.inputs(2)
+        expected = case.fused(ditfuse.reference, *inputs)
+        for name, form in case.eager_forms.items():
+            assert relative_error(form(*inputs), expected) <= TOLERANCE["peers"], (case.name, name)
+
+
+def test_the_headline_norms_get_both_eager_forms_and_only_headlines_are_autotuned():
+    cases = {case.name: case for case in all_cases()}
+
+    def timed(name):
+        return list(dict(contenders(cases[name], ["eager", "autotune"], torch.device("cpu"))))
+
+    assert timed("norm 32760x1536 bf16") == ["ditfuse", "eager_fp32", "eager_bf16", "autotune"]
+    assert timed("gate_add 32760x1536 bf16") == ["ditfuse", "eager"]
