@@ -1,6 +1,6 @@
-"""Makes a million calls, spread over every case and entry, and fails if memory grew.
+"""Makes a million calls, spread over every case and way of calling it, and fails if memory grew.
 
-The card's free memory counts other programs too, so none may be using it.
+No other program may be using the GPU, because its allocations would be counted too.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from support.cases import (
 )
 from support.gradients import backward, cotangents_for, native_operands
 
-ALLOWED_BYTES = 1 << 20  # about a byte a call; the smallest allocation is 32
+ALLOWED_BYTES = 1 << 20  # about 1 byte per call, while any leaked allocation takes at least 32
 
 
 def refused(x):

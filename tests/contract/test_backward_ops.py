@@ -1,4 +1,4 @@
-"""The rules for every op, for the `_backward` ops as a public entry."""
+"""The `_backward` ops are public, so they keep the same rules as the forward ops."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -40,7 +40,7 @@ def test_matches_float64_writes_every_element_and_leaves_inputs_alone(device, na
     inputs = [*call.tensors.values(), *cotangents]
     before = [t.clone() for t in inputs]
     for _ in range(2):
-        # The allocator hands these blocks straight back.
+        # The allocator reuses these blocks for the next results, so an unwritten element is NaN.
         poisoned = [gradient.fill_(math.nan) for gradient in run(call, cotangents)]
         del poisoned
         got = verify_gradients(call, cotangents, through=backward)
@@ -60,7 +60,7 @@ def test_opcheck(device, name):
 
 @with_backward
 def test_a_backward_op_is_differentiable(device, name):
-    """It is the transpose of the forward's derivative, so its own derivative is that one."""
+    """The backward multiplies by the transposed Jacobian, so its own backward is the JVP."""
     call, cotangents = build_with_cotangents(name, device, dtype=torch.float32)
     operand = native_operands(call)[0]
     value, direction = call.tensors[operand], torch.randn_like(call.tensors[operand])
@@ -173,7 +173,7 @@ def test_scratch_does_not_grow_with_the_rows(cuda, name):
 
     if "transposed" in name:
         pytest.skip("a transposed input is copied")
-    # A sum takes at most 8 MB, and narrow rows reach that last.
+    # Each sum's scratch grows up to 8 MB. Narrow rows need more tokens to reach that limit.
     width = build(name, "cpu").first.shape[-1]
     tokens = 3 * (2**23 // width // 6 + 1)
     assert scratch(4 * tokens) <= scratch(tokens) <= 8 * 2**23

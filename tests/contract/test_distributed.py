@@ -23,7 +23,7 @@ def shard_every_case():
             if name.startswith("patch") and size == TOKENS:
                 continue
             torch.manual_seed(0)
-            # Shards of tokens need not end where frames do, so that case is gathered.
+            # A shard of tokens may end inside a frame, so per-frame modulation must communicate.
             check(
                 case(Maker("cpu", torch.float32), TOKENS),
                 mesh,

@@ -9,7 +9,6 @@ import torch
 
 from support.call import DTYPES, assert_same_bits, launches, overload, public_ops
 from support.cases import (
-    CASES,
     GRADIENTS,
     OPS,
     SAMPLES,
@@ -17,6 +16,7 @@ from support.cases import (
     each_case,
     each_entry,
     with_out,
+    without_product,
 )
 from support.oracle import verify
 from support.spec import TOKENS, B
@@ -105,7 +105,7 @@ def test_repeatable_from_several_threads(device, name):
                 assert_same_bits(results, first)
 
 
-@pytest.mark.parametrize("name", [n for n in CASES if n != "patch_embed"])  # F.linear's is not
+@without_product
 def test_batch_invariance(device, name):
     call = build(name, device, torch.float32)
     whole = call.function()
@@ -126,7 +126,7 @@ def test_batch_invariance(device, name):
 def test_new_results_are_written_in_full(device, name):
     call = build(name, device)
     for _ in range(3):
-        # The allocator hands these blocks straight back.
+        # The allocator reuses these blocks for the next results, so an unwritten element is NaN.
         poisoned = [result.fill_(math.nan) for result in call.function()]
         del poisoned
         assert not any(result.isnan().any() for result in call.function())

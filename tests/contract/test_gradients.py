@@ -33,6 +33,16 @@ from support.gradients import (
 from support.oracle import exact, verify
 
 
+@pytest.fixture
+def float32_products():
+    """Stops cuBLAS from rounding the partial sums of patch_embed's products to bfloat16."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.allow_bf16_reduced_precision_reduction
+    matmul.allow_bf16_reduced_precision_reduction = False
+    yield
+    matmul.allow_bf16_reduced_precision_reduction = before
+
+
 def float64_gradients(call, names, cotangents):
     wide = call.map_floats(lambda t: t.detach().double().requires_grad_())
     values = [result.value for result in exact(wide)]
@@ -42,9 +52,7 @@ def float64_gradients(call, names, cotangents):
 @differentiable
 @each_entry
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_each_operand_alone_gets_its_gradient(device, name, entry, dtype, monkeypatch):
-    # Otherwise cuBLAS may round the partial sums of patch_embed's products to bfloat16.
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", False)
+def test_each_operand_alone_gets_its_gradient(device, name, entry, dtype, float32_products):
     call = build(name, device, dtype)
     cotangents = cotangents_for(call)
     untouched = [c.clone() for c in cotangents]
@@ -55,6 +63,14 @@ def test_each_operand_alone_gets_its_gradient(device, name, entry, dtype, monkey
             trained = call.replace(**{operand: leaf})
             torch.autograd.backward(verify(trained, getattr(trained, entry)), cotangents)
             gradients[operand] = leaf.grad
+    if {"k", "cos"} <= set(gradients) and gradients["cos"].dtype != torch.float32:
+        # q and k each contribute a rounded gradient to the tables, and autograd adds the two.
+        tables, sides = ["cos", "sin"], ([cotangents[0], None], [None, cotangents[1]])
+        parts = [autograd(call, tables, side) for side in sides]
+        for part, side in zip(parts, sides, strict=True):
+            assert_gradients(part, call, side)
+        for table in tables:
+            assert torch.equal(gradients.pop(table), parts[0][table] + parts[1][table])
     assert_gradients(gradients, call, cotangents)
     assert_same_bits(cotangents, untouched)
 
@@ -65,8 +81,8 @@ def test_second_derivatives(device, name):
         first = call.first
         results = run(call)
         loss = sum((result.float() ** 3).sum() for result in results)
-        (slope,) = torch.autograd.grad(loss, first, create_graph=True)
-        return torch.autograd.grad(slope.square().sum(), first)[0]
+        (gradient,) = torch.autograd.grad(loss, first, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), first)[0]
 
     call = build(name, device, torch.float32)
     got = curvature(call.map_floats(lambda t: t.detach().requires_grad_()), type(call).function)
@@ -89,8 +105,10 @@ def test_forward_mode_and_torch_func(device, name, entry):
         return sum((r * c).sum() for r, c in zip(results, cotangents, strict=True))
 
     with forward_ad.dual_level():
-        slope = forward_ad.unpack_dual(loss(forward_ad.make_dual(first.clone(), tangent))).tangent
-    assert abs(slope - (gradient * tangent).sum()) <= 1e-5 * (gradient * tangent).abs().sum()
+        derivative = forward_ad.unpack_dual(
+            loss(forward_ad.make_dual(first.clone(), tangent))
+        ).tangent
+    assert abs(derivative - (gradient * tangent).sum()) <= 1e-5 * (gradient * tangent).abs().sum()
     assert_gradients({first_name: torch.func.grad(loss)(first)}, call, cotangents)
 
 

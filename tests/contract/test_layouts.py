@@ -27,7 +27,7 @@ from support.variants import moves_elements
 
 @pytest.fixture
 def large_memory(request):
-    """For tests that take tens of gigabytes, which the other workers then need back."""
+    """Skips on a small GPU, and afterwards releases cached memory for the other workers."""
     on_gpu = "cuda" in request.node.callspec.params.values()
     if on_gpu and torch.cuda.is_available() and torch.cuda.mem_get_info()[1] < 60e9:
         pytest.skip("needs a GPU of 60 GB")
@@ -162,7 +162,7 @@ def test_more_than_2_to_the_32_elements(cuda, large_memory):
 
 
 def test_gradients_past_2_to_the_32_elements(cuda, large_memory):
-    """Only the last row has a gradient, so the sums are that row's."""
+    """Only the last row has an incoming gradient, so each sum over rows equals that row's term."""
     make = Maker(cuda)
     x, cotangent = (torch.zeros(1398103, 3072, dtype=BF16, device=cuda) for _ in range(2))
     x[-1], cotangent[-1] = make(2, 3072)

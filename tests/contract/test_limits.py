@@ -16,6 +16,7 @@ from specs.rope import rope
 from support.call import Call, Maker, launches
 from support.cases import (
     CASES,
+    without_product,
 )
 from support.oracle import verify
 from support.spec import TOKENS
@@ -157,7 +158,7 @@ def test_out_of_memory_has_its_own_type(device):
     verify(Call("rmsnorm", input=Maker(device)(2, 8)))
 
 
-@pytest.mark.parametrize("name", [n for n in CASES if n != "patch_embed"])  # that is F.linear's
+@without_product
 @pytest.mark.parametrize("tokens", [30 * TOKENS, 300 * TOKENS])
 def test_forward_allocates_only_its_results(cuda, name, tokens):
     call = CASES[name](Maker(cuda), tokens)

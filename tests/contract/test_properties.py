@@ -1,4 +1,4 @@
-"""Drawn calls: valid ones against float64, invalid ones against a clean refusal."""
+"""Random calls. Valid ones must match float64, and invalid ones must raise before any launch."""
 
 import pytest
 import torch
@@ -53,7 +53,7 @@ def test_reference_matches_the_oracle(op, data):
 
 
 def carve(drawer, storage, like):
-    """A view of `storage` with like's shape, rows spread by a drawn gap, at a drawn offset."""
+    """Returns a view of `storage` shaped as `like`, at a random offset and row stride."""
     strides, step = [], 1
     for size in reversed(like.shape):
         strides.insert(0, step)
@@ -80,10 +80,10 @@ def test_out_may_overlap_any_input(device, op, data):
 
 
 def spoil(drawer, call):
-    """A call with one bad tensor, and that argument's name."""
+    """Breaks one tensor. Returns the call, the name that its error must give, and the fault."""
     names = list(call.tensors)
     fault = drawer.pick("dtype", "device", "size", "rank") if len(names) > 1 else "dtype"
-    # The others are measured against the activation, so it cannot itself be the wrong shape.
+    # The activation defines the expected shape and device, so only its dtype can be wrong.
     first = "x" if "x" in names else names[0]
     name = drawer.pick(*(n for n in names if fault == "dtype" or n != first))
     tensor = call.tensors[name]
@@ -96,7 +96,7 @@ def spoil(drawer, call):
         tensor = tensor.new_zeros(*tensor.shape[:-1], 100003)
     else:
         tensor = tensor.expand(*[1] * 7, *tensor.shape)
-    # A weight of another size is wrong only beside x, and either may be blamed.
+    # If patch_embed's weight and x disagree in size, the error may name either.
     blamed = "" if (call.op, name, fault) == ("patch_embed", "weight", "size") else name
     return call.replace(**{name: tensor}), blamed, fault
 
@@ -152,7 +152,7 @@ def test_invalid_out_is_refused_with_nothing_written(device, op, data):
 @given(data=st.data())
 def test_gradients_match_float64(device, op, data):
     drawer, call = draw_call(data, op, device)
-    if "index" in call.tensors:  # a bad one makes gradients NaN, which has its own test
+    if "index" in call.tensors:  # An index out of range has its own test.
         rows = next(call.tensors[n] for n in ("shift", "gate") if n in call.tensors)
         call = call.replace(index=call.tensors["index"].clamp(0, rows.shape[-2] - 1))
     operands = native_operands(call)

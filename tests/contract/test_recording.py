@@ -8,11 +8,11 @@ import ditfuse
 from ditfuse._core.torch_private import is_recording
 from support.call import as_tuple, assert_same_bits
 from support.cases import (
-    CASES,
     build,
     differentiable,
     with_backward,
     with_out,
+    without_product,
 )
 from support.gradients import autograd, cotangents_for, native_operands
 from support.oracle import assert_exact, exact
@@ -76,7 +76,7 @@ def test_a_recorded_backward_is_differentiable(device, name):
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", [n for n in CASES if n != "patch_embed"])  # that is F.linear's
+@without_product
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_vmap_stays_within_the_bound(device, name, dtype):
     calls = [build(name, device, dtype) for _ in range(2)]

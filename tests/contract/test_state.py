@@ -114,10 +114,10 @@ def test_wrong_device_leaves_cuda_usable(cuda):
 
 @each_case
 def test_dependent_launches_equal_serial_ones(cuda, name):
-    """Our own kernel, which lets the next one start early, rewrites each operand in turn."""
+    """Each operand in turn is written by a ditfuse kernel that lets its consumer start early."""
     make = Maker(cuda)
     call = CASES[name](make, TOKENS)
-    # A wide row keeps the producer busy long after it has let the consumer in.
+    # A wide row keeps the producer busy long after the consumer has been launched.
     slow = make(2**18 + 1)
     graph, steps = torch.cuda.CUDAGraph(), []
     for operand, tensor in call.tensors.items():

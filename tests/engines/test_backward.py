@@ -118,10 +118,10 @@ def test_a_sorted_backward_follows_its_index_in_a_graph(cuda, tokens):
 def test_both_sides_of_every_backward_plan(device, dtype, share):
     step = 16 // dtype.itemsize
     plans = partial(backward_plan, dtype=dtype)
-    packed = plan_boundaries(plans, range(step, 1600 * step, step))
-    assert {plans(width)[1] for width in packed} == {0, 2, 3}
+    aligned = plan_boundaries(plans, range(step, 1600 * step, step))
+    assert {plans(width)[1] for width in aligned} == {0, 2, 3}
     odd = plan_boundaries(plans, range(1, 2200, 2))
-    widths = [*packed, *odd, 2047, 2049] if device == "cuda" else CPU_WIDTHS
+    widths = [*aligned, *odd, 2047, 2049] if device == "cuda" else CPU_WIDTHS
     for width in share(widths):
         make = Maker(device, dtype)
         plain, gated = list(row_calls(make, width, rows=5))[1::2]
@@ -135,7 +135,7 @@ def test_both_sides_of_every_backward_plan(device, dtype, share):
 @pytest.mark.parametrize("width", [8, 256, 768, 1536, 2304, 3072, 3840])
 @pytest.mark.parametrize("rows", [8, 20, 61, 64, 72, 1100])
 def test_thread_groups_that_share_a_block_count_every_row_once(make, width, rows):
-    """Whether they add their sums up depends on how the rows divide among them."""
+    """The row count decides whether the groups combine their partial sums within the block."""
     _, plain, gated, *_ = specialized_calls(make, width, rows)
     index = make.integers(2, 2, rows)
     indexed = plain_norm(plain.first, make(2, 2, width), make(2, 2, 1), index=index)
@@ -170,7 +170,7 @@ def test_frozen_parameters_cost_no_sum_and_a_model_s_share_one_pass(device):
         cotangents = cotangents_for(call)
         with launches() as ran:
             autograd(call, names, cotangents)
-        assert ran.total() == launched, ran  # the forward, one pass, and its totals if any
+        assert ran.total() == launched, ran  # forward, backward, and reducing partial sums
 
 
 @pytest.mark.parametrize("width", [1024, 1023])

@@ -16,14 +16,15 @@ from support.variants import CPU_WIDTHS, plan_boundaries, row_plan, row_tile
 @each_dtype
 def test_both_sides_of_every_row_plan(device, dtype, share):
     step = 16 // dtype.itemsize
-    packed = plan_boundaries(lambda w: row_plan(w, dtype), range(step, 16500, step))
-    assert {row_plan(width, dtype)[1] for width in packed} == {0, 2, 3, 4}
-    # Odd widths stand for every reason to leave the packed kernels; past 8192 a row is stashed.
+    aligned = plan_boundaries(lambda w: row_plan(w, dtype), range(step, 16500, step))
+    assert {row_plan(width, dtype)[1] for width in aligned} == {0, 2, 3, 4}
+    # Odd widths stand for every input that cannot be vectorized. Beyond width 8192, such a row is
+    # kept in shared memory.
     odd = plan_boundaries(lambda w: row_plan(w, dtype), range(1, 25000, 2))
-    widths = [*packed, *odd, 40001, 2**16 + 1] if device == "cuda" else CPU_WIDTHS
+    widths = [*aligned, *odd, 40001, 2**16 + 1] if device == "cuda" else CPU_WIDTHS
     for width in share(widths):
-        lanes, packs, *_ = row_plan(width, dtype)
-        assert packs == 0 or lanes * packs * step >= width
+        threads, vectors, *_ = row_plan(width, dtype)
+        assert vectors == 0 or threads * vectors * step >= width
         make = Maker(device, dtype)
         for call in (*row_calls(make, width, rows=2), *specialized_calls(make, width, rows=2)):
             with launches() as ran:
@@ -68,5 +69,7 @@ def test_both_sides_of_every_plan_for_strided_columns(device):
 def test_the_row_plan_holds_every_model_width_in_registers():
     for width in (1152, 1280, 1536, 1920, 2048, 2432, 3072, 3584, 3840, 4096, 5120, 6144):
         for dtype in DTYPES:
-            lanes, packs, *_ = row_plan(width, dtype)
-            assert width * dtype.itemsize <= lanes * packs * 16 <= 4 / 3 * width * dtype.itemsize
+            threads, vectors, *_ = row_plan(width, dtype)
+            assert (
+                width * dtype.itemsize <= threads * vectors * 16 <= 4 / 3 * width * dtype.itemsize
+            )

@@ -21,7 +21,7 @@ OTHER_TOOLKIT = "update the driver, or reinstall ditfuse with a CUDA toolkit tha
 
 
 def probe_verdict(code):
-    """What the probe makes of a cudaError_t."""
+    """The message for a cudaError_t that came up while checking whether a card is supported."""
     return _C.permanent_problem(code, "CUDA's text", "Tesla T4", "7.5", 13)
 
 

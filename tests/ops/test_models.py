@@ -13,7 +13,7 @@ B, S, T, H = 2, 11, 3, 6  # samples, image tokens, text tokens, heads
 
 @pytest.fixture
 def make(device):
-    """Also holds every call of the test to the packed kernel."""
+    """Also checks that every call of the test ran on a vectorized kernel."""
     with launches() as ran:
         yield Maker(device)
     assert ran and not any(moves_elements(name) or "gather" in name for name in ran), ran
@@ -231,6 +231,6 @@ def test_flux_single_block_appends_its_activation(make):
     assert_rounded_once([joined], [expected])
 
 
-def test_qwen25_vl_rows_of_3420_stay_on_the_packed_kernel(make):
+def test_qwen25_vl_rows_of_3420_stay_on_the_vectorized_kernel(make):
     a, b = make(S, 2 * 3420).chunk(2, -1)
     assert_rounded_once([ditfuse.silu_mul(a, b)], [F.silu(a.double()) * b])

@@ -59,7 +59,7 @@ def test_a_bad_value_spoils_its_own_row_only(make, bad):
 
 @pytest.mark.parametrize("width", [1, 64, 72])
 def test_a_constant_gradient_cancels_exactly_in_a_padding_row(device, width):
-    """There the inverse deviation, about 300, would magnify any rounding before the cancelling."""
+    """A row of zeros has an inverse deviation near 300, which would magnify any leftover."""
     make = Maker(device)
     x = torch.zeros(16, 1, width, dtype=torch.bfloat16, device=device)
     cotangent = make(16, 1, 1).repeat(1, 1, width)

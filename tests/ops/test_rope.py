@@ -28,7 +28,7 @@ def test_the_stand_in_for_an_absent_k_may_be_differentiated(make):
 def test_both_sides_of_every_rope_plan(device, dtype, share):
     make = Maker(device, dtype)
     sizes = (2, 4, 6, 8, 16, 24, 32, 40, 64, 66, 72, 128, 130, 136, 256, 258, 264, 514, 1026)
-    # One block holds 256 heads of 128 16-bit values: half as many of float32, and half in backward.
+    # One block holds 256 heads of 128 16-bit values. Float32 halves that, and so does the backward.
     head_counts = (1, 3, 4, 5, 8, 9, 17, 64, 65, 128, 129, 256, 257)
     if device == "cpu":
         sizes, head_counts = (2, 6, 72, 514, 1026), (1, 9)

@@ -58,7 +58,7 @@ def test_an_uncovered_card_warns_once_with_the_cure(uncovered_card):
 @each_case
 def test_an_uncovered_card_gets_the_reference(cuda, uncovered_card, name):
     if name == "patch_rows":
-        name = "patch_embed"  # its only Python function
+        name = "patch_embed"  # patch_rows has no Python function of its own.
     call = build(name, cuda)
     with launches() as ran, pytest.warns(RuntimeWarning, match="plain PyTorch"):
         results = call.function()

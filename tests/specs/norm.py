@@ -6,7 +6,7 @@ import torch
 
 from specs.residual import gate_add, modulation
 from support.call import Call
-from support.spec import B, D, Exact, OpSpec, magnitude, with_derivative
+from support.spec import B, D, Exact, OpSpec, magnitude
 
 
 def plain_norm(x, scale=None, shift=None, norm_type="layer", weight=None, bias=None, **options):
@@ -54,10 +54,11 @@ def normalize(h, terms, weight, bias, norm_type, eps):
         terms = terms + terms.mean(-1, keepdim=True)
     deviation = (h.square().mean(-1, keepdim=True) + eps).sqrt()
     h, terms = h / deviation, terms / deviation.detach()
-    # Through the deviation, the gradient u of a normalised row n gains the summand
-    # -n * mean(u * n). This adds its magnitude to the derivative, and changes no value.
-    fixed = terms.detach()
-    terms = terms + fixed * with_derivative(fixed.new_zeros(()), (fixed * terms).mean(-1, True))
+    if terms.requires_grad:
+        # If u is the gradient of the normalised row n, the deviation contributes -n * mean(u * n)
+        # to the input's gradient. This adds that summand's magnitude, and changes no value.
+        projection = (terms.detach() * terms).mean(-1, keepdim=True)
+        terms = terms + terms.detach() * (projection - projection.detach())
     if weight is not None:
         h, terms = h * weight.double(), terms * magnitude(weight)
     if bias is not None and norm_type == "layer":

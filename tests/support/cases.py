@@ -33,6 +33,8 @@ each_case = pytest.mark.parametrize("name", CASES)
 with_out = _cases_where(lambda call: call.has_out)
 differentiable = _cases_where(lambda call: call.first.is_floating_point())
 with_backward = _cases_where(lambda call: call.op in GRADIENTS)
+# patch_embed's matrix product is F.linear's, for which ditfuse can promise nothing.
+without_product = _cases_where(lambda call: call.op != "patch_embed")
 # Every op can be called through its Python function or through torch.ops.
 each_entry = pytest.mark.parametrize("entry", ["function", "operator"])
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -39,16 +39,22 @@ def backward(call, names, cotangents):
     return {name: results[name] for name in names}
 
 
-def autograd(call, names, cotangents, run=lambda call: call.function()):
-    """Differentiates `run(call)`, ignoring each result whose cotangent is None."""
-    leaves = {name: call.tensors[name].detach().requires_grad_() for name in names}
-    pairs = zip(run(call.replace(**leaves)), cotangents, strict=True)
+def _differentiate(results, leaves, cotangents, **options):
+    pairs = zip(results, cotangents, strict=True)
     used = [(r, c) for r, c in pairs if c is not None and r.requires_grad]
     if not used:
         return {name: torch.zeros_like(leaf) for name, leaf in leaves.items()}
     results, cotangents = zip(*used, strict=True)
-    found = torch.autograd.grad(results, list(leaves.values()), cotangents, materialize_grads=True)
-    return dict(zip(names, found, strict=True))
+    found = torch.autograd.grad(
+        results, list(leaves.values()), cotangents, materialize_grads=True, **options
+    )
+    return dict(zip(leaves, found, strict=True))
+
+
+def autograd(call, names, cotangents, run=lambda call: call.function()):
+    """Differentiates `run(call)`, ignoring each result whose cotangent is None."""
+    leaves = {name: call.tensors[name].detach().requires_grad_() for name in names}
+    return _differentiate(run(call.replace(**leaves)), leaves, cotangents)
 
 
 def assert_gradients(got, call, cotangents):
@@ -59,19 +65,26 @@ def assert_gradients(got, call, cotangents):
     cancel, and for an ill-conditioned row. The second caps it there: 2^-18 of the gradient's
     largest element, plus 16 times the largest error of PyTorch's own float32 autograd.
     """
+    wide = call.map_floats(lambda t: t.detach().double())
+    leaves = {name: wide.tensors[name].requires_grad_() for name in got}
+    values, value_terms, _ = zip(*exact(wide), strict=True)
 
-    def differentiate(run, change=lambda c: c, dtype=torch.float64):
-        changed = [None if c is None else change(c.to(dtype)) for c in cotangents]
-        return autograd(call.map_floats(lambda t: t.to(dtype)), list(got), changed, run)
+    def changed(change):
+        return [None if c is None else change(c.double()) for c in cotangents]
 
-    def oracle(call):
-        return [result.value for result in exact(call)]
+    def differentiate(results, change):
+        return _differentiate(results, leaves, changed(change), retain_graph=True)
 
-    expected = differentiate(oracle)
-    terms = differentiate(lambda call: [result.terms for result in exact(call)], torch.abs)
-    single = differentiate(lambda call: call.function(api=ditfuse.reference), dtype=torch.float32)
+    expected, terms = differentiate(values, lambda c: c), differentiate(value_terms, torch.abs)
     # A sum may cancel by chance, so its typical size is also taken from other cotangents.
-    others = [differentiate(oracle, torch.randn_like) for _ in range(2)]
+    others = [differentiate(values, torch.randn_like) for _ in range(2)]
+    del values, value_terms
+    single = autograd(
+        call.map_floats(torch.Tensor.float),
+        list(got),
+        changed(torch.Tensor.float),
+        lambda call: call.function(api=ditfuse.reference),
+    )
     for name, gradient in got.items():
         want, operand = expected[name], call.tensors[name]
         assert (gradient.shape, gradient.dtype) == (operand.shape, operand.dtype), name

@@ -64,10 +64,10 @@ def row_plan(width, dtype, dense=True):
 
 def row_tile(width, dtype):
     """The suffix of the name of the kernel variant that handles contiguous rows of this width."""
-    lanes, packs, group, elements = row_plan(width, dtype)
-    if packs or not group:
-        return f"/{packs}x16B" if packs else "/strided"
-    return "/dense/stashed" if width > lanes * elements else f"/dense/{group}x{elements}"
+    threads, vectors, group, elements = row_plan(width, dtype)
+    if vectors or not group:
+        return f"/{vectors}x16B" if vectors else "/strided"
+    return "/dense/stashed" if width > threads * elements else f"/dense/{group}x{elements}"
 
 
 def moves_elements(variant):
