@@ -49,7 +49,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("plan_backward", &plan_backward, py::arg("width"), py::arg("element_size"),
         py::arg("packable") = true);
 
-  py::class_<ElementwisePlan>(m, "MapPlan")
+  py::class_<ElementwisePlan>(m, "ElementwisePlan")
       .def_readonly("segments", &ElementwisePlan::segments)
       .def_readonly("threads_per_row", &ElementwisePlan::threads_per_row);
   m.def("plan_elementwise", &plan_elementwise, py::arg("width"), py::arg("elements_per_thread"));

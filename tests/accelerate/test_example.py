@@ -19,4 +19,4 @@ def test_the_lora_s_loss_falls_and_follows_the_stock_model_s(capsys):
     assert accelerated[-5:].mean() < 0.7 * accelerated[:5].mean()
     torch.testing.assert_close(accelerated, stock, rtol=2e-3, atol=0)
     counts = kernel_counts(ran)
-    assert counts["qk_norm_rope_backward"] and not counts["totals"]  # the norms are frozen
+    assert counts["qk_norm_rope_backward"] and not counts["reduce_partials"]  # the norms are frozen

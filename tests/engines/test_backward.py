@@ -159,7 +159,7 @@ def test_the_specialized_backward_with_awkward_gradients_and_several_passes(make
         ):
             with launches() as ran:
                 verify_gradients(call, cotangents, through=backward)
-            assert make.device == "cpu" or any("_backward/direct" in name for name in ran), ran
+            assert make.device == "cpu" or any("_backward/specialized" in name for name in ran), ran
 
 
 def test_frozen_parameters_cost_no_sum_and_a_model_s_share_one_pass(device):
@@ -187,7 +187,7 @@ def test_a_row_that_fills_the_scratch_is_summed_in_one_launch(make, width):
     for call in (gate_add(x, x, make(width)), gate_add(x, x, make(1), gate_table=make(width))):
         with launches() as ran:
             verify_gradients(call)
-        assert any("totals" in name for name in ran) == (width == 2**20)
+        assert any("reduce_partials" in name for name in ran) == (width == 2**20)
 
 
 def test_long_sums_stay_accurate(device):

@@ -14,7 +14,10 @@ from support.variants import elementwise_calls, plan_boundaries
 @pytest.mark.parametrize("step", [8, 4, 1])
 def test_both_sides_of_every_elementwise_plan(device, dtype, step):
     def plans(width):
-        return [(p.segments, p.lanes) for p in (_C.plan_map(width, n) for n in (4, 8, 12))]
+        return [
+            (p.segments, p.threads_per_row)
+            for p in (_C.plan_elementwise(width, n) for n in (4, 8, 12))
+        ]
 
     # Every width is an odd multiple of `step`, so it has that alignment and no better.
     widths = plan_boundaries(plans, range(step, 9000, 2 * step))

@@ -47,13 +47,15 @@ def test_the_specialized_kernels_give_the_bits_of_the_general_ones(cuda, dtype, 
             results = call.function()
         with launches() as generally:
             assert_same_bits(results, general.function())
-        assert "/direct/" in next(iter(specialized)) and "/direct/" not in next(iter(generally))
+        assert "/specialized/" in next(iter(specialized)) and "/specialized/" not in next(
+            iter(generally)
+        )
 
         names, cotangents = native_operands(call), cotangents_for(call)
         with launches() as ran:
             trained = backward(call, names, cotangents)[names[0]]
             assert_same_bits(trained, backward(call, names[:1], cotangents)[names[0]])
-        assert {name.split("/")[2] for name in ran} >= {"direct", "frozen"}
+        assert {name.split("/")[2] for name in ran} >= {"specialized", "frozen"}
 
 
 def test_both_sides_of_every_plan_for_strided_columns(device):

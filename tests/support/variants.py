@@ -59,7 +59,7 @@ def plan_boundaries(plan, widths):
 
 def row_plan(width, dtype, dense=True):
     plan = _C.plan_row(width, dtype.itemsize, packable=dense, dense=dense)
-    return plan.lanes, plan.packs, plan.group, plan.elements
+    return plan.threads_per_row, plan.vectors_per_thread, plan.group_size, plan.elements_per_thread
 
 
 def row_tile(width, dtype):
@@ -67,7 +67,7 @@ def row_tile(width, dtype):
     threads, vectors, group, elements = row_plan(width, dtype)
     if vectors or not group:
         return f"/{vectors}x16B" if vectors else "/strided"
-    return "/dense/stashed" if width > threads * elements else f"/dense/{group}x{elements}"
+    return "/dense/shared_memory" if width > threads * elements else f"/dense/{group}x{elements}"
 
 
 def moves_elements(variant):
@@ -76,5 +76,5 @@ def moves_elements(variant):
 
 
 def backward_plan(width, dtype):
-    plan = _C.plan_walk(width, dtype.itemsize)
-    return plan.lanes, plan.packs
+    plan = _C.plan_backward(width, dtype.itemsize)
+    return plan.threads_per_row, plan.vectors_per_thread
