@@ -32,7 +32,7 @@ std::string Device::name() const {
   return type == aoti_torch_device_type_cpu() ? "cpu" : "another kind of device";
 }
 
-DType dtype_from_code(int32_t code) {
+static DType dtype_from_code(int32_t code) {
   const auto& codes = dtype_codes();
   return static_cast<DType>(std::find(codes.begin(), codes.end(), code) - codes.begin());
 }

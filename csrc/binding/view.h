@@ -36,7 +36,6 @@ bool storage_holds(const Tensor& tensor, const Layout& layout);
 // Empty when the allocation fails.
 OptionalTensor allocate(const Device& device, const Layout& contiguous);
 
-DType dtype_from_code(int32_t code);
 std::string shape_text(const Axes& axes);
 
 }  // namespace ditfuse

@@ -67,7 +67,8 @@ struct Block {
 // than it has. Opts the kernel in to more than 48 KB where needed.
 template <class Kernel>
 int resident_blocks(Kernel kernel, const Block& block) {
-  constexpr int kStaticShared = 1024;  // more than any of our kernels declares
+  // No kernel that is passed here declares more static shared memory than this.
+  constexpr int kStaticShared = 1024;
   constexpr int kSharedWithoutOptIn = 48 * 1024;
   int device = 0, multiprocessors = 0, each = 0;
   check_cuda(cudaGetDevice(&device));

@@ -12,8 +12,8 @@ enum class Caching { kDefault, kStreaming };
 // kCount consecutive elements in their storage format. They are converted to float32 only when
 // read, so that a thread can issue all its loads before it waits for the first.
 //
-// The loads are volatile and never `.nc`, because the compiler may hoist a non-coherent load above
-// wait_for_previous_kernel.
+// The asm statements are volatile and never use `.nc`, because the compiler may hoist a
+// non-coherent load above wait_for_previous_kernel.
 template <class T, int kCount>
 struct Pack {
   static constexpr int kWords = kCount * sizeof(T) / 4;

@@ -22,6 +22,7 @@ class TileShape {
   static constexpr int kSize = kRun * kRuns;
   using Values = Floats<kSize>;
 
+  // rank & -kGroupSize is the first rank in the thread's set, or 0 when there are no sets.
   DITFUSE_DEVICE TileShape(int64_t begin, int64_t width, int rank, int threads)
       : first_(begin + (rank + (rank & -kGroupSize) * (kRuns - 1)) * kRun),
         pitch_((kGroupSize ? kGroupSize : threads) * kRun),

@@ -22,8 +22,9 @@
 namespace ditfuse {
 
 // A backward kernel has few row groups on an SM, so a group cannot count on the others to hide the
-// latency of its loads, and prefetches its next row instead. Programs call this part-way through a
-// row: a whole row ahead, the rows of all groups together would overflow L2.
+// latency of its loads, and prefetches its next row instead. Programs call this late in a row. Any
+// earlier, the rows that all groups had prefetched would not fit in L2. `width` is ignored by a
+// group whose tile already knows it.
 template <class Group, class... Operands>
 DITFUSE_HOST_DEVICE void prefetch_rows_l2([[maybe_unused]] const Group& group,
                                           [[maybe_unused]] int64_t width,

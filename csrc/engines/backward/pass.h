@@ -45,7 +45,7 @@ struct RowSchedule {
   SortedRows sorted;
 
   // A row whose index is out of range still needs its activation gradients written, so it is
-  // visited with choice 0.
+  // visited with choice 0. That may spoil choice 0's row of a parameter's gradient.
   static DITFUSE_HOST_DEVICE int clamp_choice(int choice) { return choice < 0 ? 0 : choice; }
 
   // Scanning reads each row's index once for every choice. That is cheaper than the launches of a

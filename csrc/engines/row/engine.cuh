@@ -53,7 +53,8 @@ inline constexpr int kPackedRegisters = limit_registers(
 
 template <class Program>
 void launch_unpacked_rows(const Program& program, const RowPlan& plan, const Stream& stream) {
-  // Single elements take a register each, about as many in all as a thread with four vectors needs.
+  // An unpacked element fills a whole register, so these kernels get the register limit of a thread
+  // with four vectors.
   constexpr int kWanted = Program::max_registers(4);
   const auto launch_in_registers = [&](auto elements) {
     constexpr int kRegisters = limit_registers(kWanted, kMaxDenseThreads);

@@ -11,7 +11,7 @@ inline constexpr int kRegistersPerSm = 65536;
 // Packed: the row is held in registers, as 16-byte vectors.
 inline constexpr int kMaxPackedWidth = 16384;
 
-// Dense: the row is contiguous but cannot be vectorised, and is held as single elements.
+// Dense: the row is contiguous, but unaligned or too wide to pack, and is held as single elements.
 inline constexpr int kDenseElements = 16;  // a thread
 inline constexpr int kFewerDenseElements = 12;
 inline constexpr int kMaxDenseThreads = 512;

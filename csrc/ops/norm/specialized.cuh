@@ -63,7 +63,7 @@ struct SpecializedFusedNorm {
   static bool can_implement(const FusedNorm& n) {
     return n.scale.rows.is_dense(kDType) && n.shift.rows.is_dense(kDType) &&
            (!kResidual || n.gate.rows.is_dense(kDType)) && !n.weight.present() &&
-           !n.bias.present() && !n.index.values.present();
+           !n.bias.present() && !n.index.values.present() && !n.has_tables();
   }
 
   explicit SpecializedFusedNorm(const FusedNorm& n)

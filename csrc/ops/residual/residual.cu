@@ -6,7 +6,7 @@
 namespace ditfuse {
 
 void run_cuda(const GatedResidual& op, const Stream& stream) {
-  with_constant(op.has_tables(), [&](auto tables) {
+  with_constant(op.needs_table_program(), [&](auto tables) {
     const GatedResidualProgram<tables> program{op};
     if (const Operand* input = op.transposed_input())
       return launch_transposed(program, *input, stream);

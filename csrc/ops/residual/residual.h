@@ -1,6 +1,6 @@
 // out = residual + update * (gate + gate_table). The forward rounds after every step, to the dtype
-// that eager PyTorch would hold the value in, and uses no FMA, so the two agree bit for bit. The
-// backward is float32, and rounds each gradient once.
+// that eager PyTorch would hold the value in, and uses no FMA, so it gives the bits of eager's
+// result cast to the residual's dtype. The backward is float32, and rounds each gradient once.
 #pragma once
 
 #include <string>
@@ -28,7 +28,7 @@ struct GatedResidual {
 
   // Only the program for tables can round the gate, so it also takes any other gate that needs
   // rounding.
-  bool has_tables() const { return gate.table.present() || gate_dtype != DType::kFloat32; }
+  bool needs_table_program() const { return gate.table.present() || gate_dtype != DType::kFloat32; }
 
   DType dtype() const { return out.dtype; }
   bool packable(int count) const {

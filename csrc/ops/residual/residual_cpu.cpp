@@ -5,7 +5,7 @@
 namespace ditfuse {
 
 void run_cpu(const GatedResidual& op) {
-  with_constant(op.has_tables(),
+  with_constant(op.needs_table_program(),
                 [&](auto tables) { run_elementwise(GatedResidualProgram<tables>{op}); });
 }
 

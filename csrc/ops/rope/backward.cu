@@ -138,7 +138,7 @@ struct PackedRopeBackward : RopeBackward {
       Thread::each([&](int i) { g[i] *= weight[i]; });
       return g;
     };
-    const auto compute_norm_stats = [&](auto&& sweep) {
+    const auto compute_grad_stats = [&](auto&& sweep) {
       return compute_norm_grad_stats(group, side.constants, norm == Norm::kLayer, sweep);
     };
     char* to =
@@ -156,7 +156,7 @@ struct PackedRopeBackward : RopeBackward {
     if constexpr (kAcrossHeads) {
       Channels g[kHeads] = {};
       each_head([&](int h) { g[h] = unrotated(h); });
-      const NormGradStats grad_stats = compute_norm_stats([&](auto&& f) {
+      const NormGradStats grad_stats = compute_grad_stats([&](auto&& f) {
         each_head([&](int h) {
           f(HeadTile{h < place.live_heads}, inputs[h], weighted(h, g[h]));
           inputs[h].keep_packed();
@@ -181,7 +181,7 @@ struct PackedRopeBackward : RopeBackward {
         if (place.first_head + h >= side.heads) break;
         const Channels g = unrotated(h), u = weighted(h, g);
         const NormGradStats grad_stats =
-            compute_norm_stats([&](auto&& f) { f(HeadTile{h < place.live_heads}, inputs[h], u); });
+            compute_grad_stats([&](auto&& f) { f(HeadTile{h < place.live_heads}, inputs[h], u); });
         Channels n;
         finish(h, grad_stats, u, n);
         Thread::each([&](int i) {

@@ -5,8 +5,6 @@
 namespace ditfuse {
 namespace {
 
-using OptionalTensor = OptionalTensor;
-
 struct SideViews {
   const View& x;
   const View& weight;
@@ -137,8 +135,9 @@ class Checked {
   // The side must not be empty. `x` is its input with contiguous columns.
   RopeSide side(const SideViews& views, const Layout& x, const Layout* out) const {
     const auto parameter = [&](const View& view) {
-      const bool per_head = views.across_heads && view.present();
-      return HeadOperand{call_.operand(view), per_head ? x.width() * view.axis(0).stride : 0};
+      // A weight that spans the token has a separate slice for each head.
+      const bool spans_token = views.across_heads && view.present();
+      return HeadOperand{call_.operand(view), spans_token ? x.width() * view.axis(0).stride : 0};
     };
     RopeSide side;
     side.heads = static_cast<int>(x.size(-2));

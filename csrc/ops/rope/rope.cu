@@ -15,10 +15,13 @@ namespace {
 
 inline constexpr int kMaxRopeThreads = 512;
 
-constexpr DITFUSE_HOST_DEVICE int heads_per_thread(int element_size) { return 16 / element_size; }
+constexpr DITFUSE_HOST_DEVICE int heads_per_thread(int element_size) {
+  return kVectorBytes / element_size;
+}
 
-// One launch covers q and k. Their blocks alternate until the shorter side runs out, so that both
-// read a token's tables at about the same time and the second read hits L2.
+// One launch covers q and k. Their blocks alternate until the shorter side runs out. If both need
+// equally many blocks for a token, they read its tables at about the same time, and the second read
+// hits L2.
 struct RopeBlocks {
   uint32_t paired;  // the shorter side's count
   int longer_side;
@@ -200,7 +203,7 @@ int64_t count_head_threads(const Rope& rope) {
   return shuffles ? round_threads(threads_per_head) : threads_per_head;
 }
 
-// How many equal head groups a token's heads are split into. Larger groups spread a fixed overhead,
+// How many groups a token's heads are split into. Larger groups spread a fixed overhead,
 // a block-wide barrier or idle threads, over more heads. Smaller ones finish sooner, which matters
 // most when each head has tables of its own to wait for.
 int64_t count_head_groups(const Rope& rope, const RopeSide& side) {
