@@ -6,17 +6,27 @@ a key can be built if `class_name(key) in all_classes()`.
 """
 
 import importlib
+import importlib.util
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from support.catalogue.controlnets import CONTROLNETS
 from support.catalogue.entry import Entry, Sampler
 from support.catalogue.images import IMAGES
+from support.catalogue.others import OTHERS
+from support.catalogue.unets import UNETS
 from support.catalogue.videos import VIDEOS
 from support.small_models import cast, randomize
 
-CATALOGUE: dict[str, Entry] = IMAGES | VIDEOS
-UNBUILDABLE: dict[str, str] = {}
+CATALOGUE: dict[str, Entry] = IMAGES | VIDEOS | OTHERS | UNETS | CONTROLNETS
+UNBUILDABLE: dict[str, str] = {
+    "ControlNetXSAdapter": "It only holds weights, and runs as a part of UNetControlNetXSModel.",
+    "MotionAdapter": "It only holds weights, and runs as a part of UNetMotionModel.",
+}
+if importlib.util.find_spec("torchvision") is None:
+    del CATALOGUE["CosmosControlNetModel"]
+    UNBUILDABLE["CosmosControlNetModel"] = "It resizes a mask with torchvision, which is missing."
 
 
 def _classes():
@@ -50,13 +60,14 @@ def _cast_saved_buffers(model, dtype):
 def build(key, device="cpu", dtype=torch.float32, batch=2, size=0):
     """Returns a model and its keywords, with the same values at every call and in every dtype.
 
-    Each `size` gives the same model a different number of image tokens and of text tokens.
+    Each `size` gives the same model a different number of image tokens and of text tokens, unless
+    its configuration fixes them.
     """
     torch.manual_seed(0)
     entry = CATALOGUE[key]
     model = cast(randomize(entry.make(_classes()[class_name(key)]).eval()), dtype)
     _cast_saved_buffers(model, dtype)
-    kwargs = entry.inputs(Sampler(model, dtype, batch, size))
+    kwargs = entry.inputs(Sampler(model, device, dtype, batch, size))
     return model.to(device), tree_map_only(torch.Tensor, lambda x: x.to(device), kwargs)
 
 

@@ -10,35 +10,44 @@ TEXT, POOLED = 24, 40  # the widths of the prompt's tokens and of the pooled pro
 # Every class gets these for the arguments that it has, unless its entry says otherwise.
 # They are sizes only: a setting that changes the code path belongs in the entry.
 _NAMES_BY_SIZE = {
-    2: "num_layers num_single_layers num_refiner_layers n_layers depth",
+    2: "num_layers num_single_layers num_refiner_layers n_layers depth num_hidden_layers "
+    "num_text_blocks num_audio_blocks num_visual_blocks",
     HEADS: "num_attention_heads num_heads n_heads n_kv_heads",
-    HEAD: "attention_head_dim",
-    WIDTH: "dim hidden_size caption_projection_dim cross_attention_dim",
-    TEXT: "joint_attention_dim text_dim text_embed_dim caption_channels cap_feat_dim",
-    POOLED: "pooled_projection_dim",
-    32: "time_embed_dim freq_dim",
-    96: "ffn_dim intermediate_size",
-    (4, 6, 6): "axes_dims_rope axes_dim_rope rope_axes_dim axes_dims",
+    HEAD: "attention_head_dim head_dim",
+    WIDTH: "dim model_dim hidden_size caption_projection_dim cross_attention_dim",
+    TEXT: "joint_attention_dim text_dim text_embed_dim caption_channels cap_feat_dim "
+    "in_text_dim context_in_dim",
+    POOLED: "pooled_projection_dim in_text_dim2 text_embed_2_dim",
+    32: "time_embed_dim time_dim freq_dim adaln_lora_dim condition_dim pos_embed_max_size",
+    96: "ffn_dim ff_dim intermediate_size",
+    (4, 6, 6): "axes_dims_rope axes_dim_rope rope_axes_dim axes_dims rope_dim rope_dim_list",
 }
 SIZES = {name: size for size, names in _NAMES_BY_SIZE.items() for name in names.split()}
 
 
 class Entry:
-    """`inputs` turns a `Sampler` into the call's keywords; `config` goes to the constructor."""
+    """`inputs` turns a `Sampler` into the call's keywords; `config` goes to the constructor.
 
-    def __init__(self, inputs, **config):
-        self.inputs, self.config = inputs, config
+    `finish` completes a model that its constructor leaves unable to run.
+    """
+
+    def __init__(self, inputs, finish=lambda model: model, **config):
+        self.inputs, self.finish, self.config = inputs, finish, config
 
     def make(self, cls):
         accepted = inspect.signature(cls.__init__).parameters
-        return cls(**{name: SIZES[name] for name in accepted if name in SIZES} | self.config)
+        sizes = {name: SIZES[name] for name in accepted if name in SIZES}
+        if "rope_scaling" in self.config:  # Cosmos 3 reads its axes there, unless it is given these
+            sizes.pop("rope_axes_dim", None)
+        return self.finish(cls(**sizes | self.config))
 
 
 class Sampler:
-    """Draws the inputs of one call. Heights and widths count tokens, not latent pixels."""
+    """Draws the inputs of one call, on the CPU. Heights and widths count tokens."""
 
-    def __init__(self, model, dtype, batch, size):
-        self.model, self.dtype, self.batch, self.size = model, dtype, batch, size
+    def __init__(self, model, device, dtype, batch, size):
+        self.model, self.device, self.dtype = model, device, dtype
+        self.batch, self.size = batch, size
         self.config = getattr(model, "config", None)
         self.frames, self.height, self.width = self.grid = 3, 3 + size, 5
         self.area = self.height * self.width
@@ -82,7 +91,12 @@ class Sampler:
 
     def positions(self, *grid):
         """One row of coordinates for each point of the grid."""
-        return torch.cartesian_prod(*map(torch.arange, grid))
+        return torch.cartesian_prod(*map(torch.arange, grid)).view(-1, len(grid))
+
+    def rotary(self, *grid):
+        """Cosines and sines for a grid, with each angle repeated for both members of its pair."""
+        angles = self.positions(*grid).float() @ torch.rand(len(grid), HEAD // 2)
+        return angles.cos().repeat_interleave(2, dim=1), angles.sin().repeat_interleave(2, dim=1)
 
     def call(self, latents, timestep, text=None, **more):
         """The three keywords that most models take, and any others."""
