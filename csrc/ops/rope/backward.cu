@@ -67,7 +67,6 @@ struct PackedRopeBackward : RopeBackward {
   using Thread = RopeThread<T, kInterleaved>;
   using Channels = typename Thread::Channels;
   static constexpr int kHeads = Tile::kHeads;
-  static constexpr int kFrozenRegisters = kInterleaved ? 96 : 128;
 
   RopeTables tables;
   uint32_t head_groups;
@@ -258,7 +257,8 @@ bool launch_packed(const Backward<RopeBackward>& job, const Stream& stream) {
   using Group = RopeRowGroup<typename Program::Tile>;
   if constexpr (!kAcrossHeads) {
     if (planned.pass.is_frozen()) {
-      launch_frozen<Group, Program::kFrozenRegisters>(program, planned.pass, threads, stream);
+      constexpr int kRegisters = kInterleaved ? 96 : 128;
+      launch_frozen<Group, kRegisters>(program, planned.pass, threads, stream);
       return true;
     }
   }
