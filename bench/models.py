@@ -8,54 +8,65 @@ import re
 import statistics
 import sys
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import diffusers
 import torch
 import transformers
-from torch.profiler import ProfilerActivity, profile
 
 import ditfuse
 from bench import timing
 from bench.table import print_columns
 from bench.zoo import MODELS, Inputs, Model, cast_inputs
+from ditfuse.integrations.fusion import FUSIONS
+from ditfuse.integrations.profiling import HEAVY, kernel_times
 
-MODES = ("eager", "ditfuse", "compiled")
+DEFAULT_MODES = ("eager", "ditfuse", "compiled")
+# "rewritten" traces the blocks that have a hand-written forward too. Compiling cannot be undone, so
+# it comes last.
+MODES = ("eager", "ditfuse", "rewritten", "compiled")
 TIMED_SECONDS = 1.5
 # Against eager bfloat16, relative to the result's norm, after every block's rounding.
 TOLERANCE = 0.1
-# Inductor names its own kernels after the attention or product next to them.
-PRODUCT_KERNEL = re.compile(
-    r"(?!triton_).*(gemm|gemv|nvjet|cutlass|xmma|splitk|flash|fmha|sdpa)", re.IGNORECASE
-)
 
 Step = Callable[[], Any]
 
 
 def compile_blocks(model: Any) -> None:
     # Static shapes, or the second model with the same class of block would get dynamic ones.
-    if hasattr(model, "compile_repeated_blocks"):
+    if getattr(model, "_repeated_blocks", None):
         model.compile_repeated_blocks(dynamic=False)
     else:
-        for block in model.blocks:
+        for block in getattr(model, "blocks", None) or model.transformer_blocks:
             block.compile(dynamic=False)
+
+
+def first_result(model: Any, inputs: Inputs) -> torch.Tensor:
+    result = model(**inputs)
+    while not isinstance(result, torch.Tensor):
+        result = result[0]
+    return result
 
 
 def infer(model: Any, inputs: Inputs) -> torch.Tensor:
     with torch.no_grad():
-        return model(**inputs)[0]  # type: ignore[no-any-return]
+        return first_result(model, inputs)
 
 
 def train(model: Any, inputs: Inputs) -> torch.Tensor:
     """Forward and backward, without an optimiser. The result is the largest gradient."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    loss = model(**inputs)[0].float().square().mean()
+    loss = first_result(model, inputs).float().square().mean()
     gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
     return max(gradients, key=torch.Tensor.numel)
+
+
+def single_layer_fusions() -> dict[str, Any]:
+    return {name: FUSIONS[name] for name in FUSIONS if name.startswith(("layers.", "adaptive_"))}
 
 
 def add_lora(model: Any) -> None:
@@ -83,6 +94,9 @@ def each_mode(
         start = time.perf_counter()
         if mode == "ditfuse":
             ditfuse.accelerate(model)
+        elif mode == "rewritten":
+            with mock.patch.dict(FUSIONS, single_layer_fusions(), clear=True):
+                ditfuse.accelerate(model)
         elif mode == "compiled":
             compile_blocks(model)
         yield mode, step, time.perf_counter() - start
@@ -116,20 +130,13 @@ def time_steps(spec: Model, task: str, modes: list[str], device: torch.device) -
 
 def profile_rest(step: Step, device: torch.device) -> dict[str, Any]:
     """Kernel time outside matrix products and attention. Kernels that overlap count once."""
-    with profile(activities=[ProfilerActivity.CUDA]) as trace:
-        run(step, device)
-    kernels = [event for event in trace.events() if event.device_type.name == "CUDA"]
-    rest: Counter[str] = Counter()
-    products, busy_until = 0.0, 0.0
-    for kernel in sorted(kernels, key=lambda event: event.time_range.end):
-        span = kernel.time_range
-        milliseconds, busy_until = (span.end - max(span.start, busy_until)) / 1e3, span.end
-        if PRODUCT_KERNEL.match(kernel.name):
-            products += milliseconds
-        else:
-            rest[kernel.name[:120]] += milliseconds
-    largest = {name: round(time, 2) for name, time in rest.most_common(8)}
-    return {"rest_ms": rest.total(), "products_ms": products, "largest_rest_ms": largest}
+    times = kernel_times(step, device)
+    rest = {name: time for name, time in times.items() if not HEAVY.match(name)}
+    products = sum(time for name, time in times.items() if HEAVY.match(name))
+    largest = {
+        name[:160]: round(rest[name], 2) for name in sorted(rest, key=rest.__getitem__)[:-9:-1]
+    }
+    return {"rest_ms": sum(rest.values()), "products_ms": products, "largest_rest_ms": largest}
 
 
 def with_profiles(
@@ -164,7 +171,9 @@ def shallow(spec: Model, depth: int) -> Model:
     with torch.device("meta"):
         config = spec.make(**spec.config).config
     depths = {
-        key: depth for key in ("num_layers", "num_single_layers", "depth") if hasattr(config, key)
+        key: depth
+        for key in ("num_layers", "num_single_layers", "n_layers", "depth")
+        if hasattr(config, key)
     }
     return dataclasses.replace(
         spec, config=spec.config | depths, label=f"{spec.label}, depth {depth}"
@@ -176,7 +185,7 @@ def main() -> int:
     parser.add_argument(
         "filter", nargs="?", default="", help=f"a regular expression for {', '.join(MODELS)}"
     )
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=DEFAULT_MODES)
     parser.add_argument(
         "--task",
         choices=("infer", "lora", "train"),

@@ -1,6 +1,7 @@
 """The models that `accelerate` covers, with random weights, and one step's inputs for each."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +11,9 @@ import diffusers
 import torch
 import transformers
 from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from examples.my_dit import MyDiT
 
 Inputs = dict[str, Any]
 Grid = tuple[int, int, int]  # frames, height and width, in tokens
@@ -23,15 +27,16 @@ class Model:
     config: dict[str, Any]
     grid: Grid
     text_tokens: int = 0
+    batch: int = 1  # 2 where the pipeline runs guidance as one batch
 
     def build(self, dtype: torch.dtype) -> Any:
         """On the default device."""
         with _default_dtype(dtype):
             return cast(self.make(**self.config), dtype).eval()
 
-    def inputs(self, model: Any, batch: int = 1) -> Inputs:
+    def inputs(self, model: Any) -> Inputs:
         """On the default device. Activations are float32, until `cast_inputs`."""
-        return self.make_inputs(self, model.config, batch)
+        return self.make_inputs(self, model.config, self.batch)
 
 
 @contextmanager
@@ -53,13 +58,12 @@ def cast(model: Any, dtype: torch.dtype) -> Any:
 
 
 def cast_inputs(inputs: Inputs, dtype: torch.dtype) -> Inputs:
-    activations = (
-        "hidden_states",
-        "encoder_hidden_states",
-        "encoder_hidden_states_image",
-        "pooled_projections",
-    )
-    return {name: x.to(dtype) if name in activations else x for name, x in inputs.items()}
+    """Casts the activations. Timesteps, positions and masks keep their dtypes."""
+    activations = re.compile("hidden_states|pooled_projections|image_embeds|cap_feats|^x$")
+    return {
+        name: tree_map(lambda x: x.to(dtype), given) if activations.search(name) else given
+        for name, given in inputs.items()
+    }
 
 
 def _fractions(batch: int) -> Tensor:
@@ -137,6 +141,78 @@ def _hunyuan_inputs(spec: Model, config: Any, batch: int) -> Inputs:
     }
 
 
+def _z_image_inputs(spec: Model, config: Any, batch: int) -> Inputs:
+    return {
+        "x": list(_latent(spec, config, batch)),
+        "t": _fractions(batch),
+        "cap_feats": list(torch.randn(batch, spec.text_tokens, config.cap_feat_dim)),
+    }
+
+
+def _sd3_inputs(spec: Model, config: Any, batch: int) -> Inputs:
+    return _token_inputs(spec, config, batch) | {
+        "hidden_states": _latent(spec, config, batch)[:, :, 0],
+        "pooled_projections": torch.randn(batch, config.pooled_projection_dim),
+    }
+
+
+def _chroma_inputs(spec: Model, config: Any, batch: int) -> Inputs:
+    inputs = _token_inputs(spec, config, batch)
+    image = torch.ones(batch, math.prod(spec.grid), dtype=torch.bool)
+    return inputs | {
+        "img_ids": torch.cartesian_prod(*map(torch.arange, spec.grid)).float(),
+        "txt_ids": torch.zeros(spec.text_tokens, 3),
+        "attention_mask": torch.cat([_padding_mask(spec, batch), image], 1),
+    }
+
+
+def _ltx_inputs(spec: Model, config: Any, batch: int) -> Inputs:
+    return dict(zip(("num_frames", "height", "width"), spec.grid, strict=True)) | {
+        "hidden_states": torch.randn(batch, math.prod(spec.grid), config.in_channels),
+        "encoder_hidden_states": torch.randn(batch, spec.text_tokens, config.caption_channels),
+        "encoder_attention_mask": _padding_mask(spec, batch),
+        "timestep": 1000 * _fractions(batch),
+    }
+
+
+def _ltx2_inputs(spec: Model, config: Any, batch: int) -> Inputs:
+    inputs, audio_frames = _ltx_inputs(spec, config, batch), 126
+    return inputs | {
+        "audio_hidden_states": torch.randn(batch, audio_frames, config.audio_in_channels),
+        "audio_encoder_hidden_states": torch.randn_like(inputs["encoder_hidden_states"]),
+        "audio_encoder_attention_mask": inputs["encoder_attention_mask"],
+        "audio_num_frames": audio_frames,
+    }
+
+
+def _cogvideo_inputs(spec: Model, config: Any, batch: int) -> Inputs:
+    angles = torch.randn(math.prod(spec.grid), config.attention_head_dim // 2)
+    angles = angles.repeat_interleave(2, 1)
+    return {
+        "hidden_states": _latent(spec, config, batch).transpose(1, 2).contiguous(),
+        "encoder_hidden_states": torch.randn(batch, spec.text_tokens, config.text_embed_dim),
+        "timestep": (1000 * _fractions(batch)).long(),
+        "image_rotary_emb": (angles.cos(), angles.sin()),
+    }
+
+
+def _hunyuan15_inputs(spec: Model, config: Any, batch: int) -> Inputs:
+    glyphs, image_tokens = 256, 729
+    return {
+        "hidden_states": torch.randn(batch, config.in_channels, *spec.grid),
+        "timestep": 1000 * _fractions(batch).bfloat16(),
+        "encoder_hidden_states": torch.randn(batch, spec.text_tokens, config.text_embed_dim),
+        "encoder_attention_mask": _padding_mask(spec, batch),
+        "encoder_hidden_states_2": torch.randn(batch, glyphs, config.text_embed_2_dim),
+        "encoder_attention_mask_2": torch.ones(batch, glyphs, dtype=torch.bool),
+        "image_embeds": torch.randn(batch, image_tokens, config.image_embed_dim),
+    }
+
+
+def _my_dit_inputs(spec: Model, config: Any, batch: int) -> Inputs:
+    return {"x": torch.randn(batch, math.prod(spec.grid), config.channels), "t": _fractions(batch)}
+
+
 def _tower_inputs(spec: Model, config: Any, batch: int) -> Inputs:
     """Packed images, each two rows of patches taller than the one before."""
     frames, height, width = spec.grid
@@ -162,6 +238,18 @@ _WAN_5B = {
     "num_layers": 30,
     "in_channels": 48,
     "out_channels": 48,
+}
+_SD35_LARGE = {
+    "num_layers": 38,
+    "num_attention_heads": 38,
+    "caption_projection_dim": 2432,
+    "pos_embed_max_size": 192,
+    "qk_norm": "rms_norm",
+}
+_COGVIDEOX_5B = {
+    "num_layers": 42,
+    "num_attention_heads": 48,
+    "use_rotary_positional_embeddings": True,
 }
 
 MODELS = {
@@ -195,6 +283,62 @@ MODELS = {
         {},
         (16, 20, 32),
         256,
+    ),
+    "z_image": Model(
+        "Z-Image, 1024²", diffusers.ZImageTransformer2DModel, _z_image_inputs, {}, (1, 64, 64), 128
+    ),
+    "sd35": Model(
+        "SD3.5 Large, 1024², batch 2",
+        diffusers.SD3Transformer2DModel,
+        _sd3_inputs,
+        _SD35_LARGE,
+        (1, 64, 64),
+        333,
+        batch=2,
+    ),
+    "ltx": Model(
+        "LTX-Video, 7392 tokens, batch 2",
+        diffusers.LTXVideoTransformer3DModel,
+        _ltx_inputs,
+        {},
+        (21, 16, 22),
+        128,
+        batch=2,
+    ),
+    "ltx2": Model(
+        "LTX-2, 512×768, 121 frames",
+        diffusers.LTX2VideoTransformer3DModel,
+        _ltx2_inputs,
+        {"rope_type": "split"},
+        (16, 16, 24),
+        1024,
+    ),
+    "chroma": Model(
+        "Chroma, 1024²", diffusers.ChromaTransformer2DModel, _chroma_inputs, {}, (1, 64, 64), 512
+    ),
+    "cogvideox": Model(
+        "CogVideoX 5B, 480×720, 17 frames",
+        diffusers.CogVideoXTransformer3DModel,
+        _cogvideo_inputs,
+        _COGVIDEOX_5B,
+        (5, 30, 45),
+        226,
+    ),
+    "hunyuan_15": Model(
+        "HunyuanVideo 1.5, 480p, 17 frames",
+        diffusers.HunyuanVideo15Transformer3DModel,
+        _hunyuan15_inputs,
+        {},
+        (5, 30, 53),
+        1000,
+    ),
+    "my_dit": Model(
+        "examples/my_dit.py, 4096 tokens, batch 2",
+        MyDiT,
+        _my_dit_inputs,
+        {"width": 2048, "heads": 16, "depth": 24},
+        (1, 64, 64),
+        batch=2,
     ),
     "glm4v": Model(
         "GLM-4V tower, 896²", _tower("glm4v", "Glm4vVisionModel"), _tower_inputs, {}, (1, 64, 64)

@@ -4,6 +4,7 @@
 from ditfuse._core import extension as _extension  # isort: skip
 from ditfuse import nn, reference
 from ditfuse.integrations.api import accelerate, explain, restore
+from ditfuse.integrations.compare import Comparison, compare
 from ditfuse.ops.activation import gelu, gelu_mul, silu_mul
 from ditfuse.ops.norm import fused_norm_scale_shift, fused_scale_residual_norm_scale_shift, rmsnorm
 from ditfuse.ops.patch import patch_embed
@@ -14,7 +15,9 @@ from ditfuse.ops.timestep import timestep_embedding
 __version__: str = _extension.native.version
 
 __all__ = [
+    "Comparison",
     "accelerate",
+    "compare",
     "explain",
     "fused_norm_scale_shift",
     "fused_scale_residual_norm_scale_shift",

@@ -26,7 +26,7 @@ def test_private_names_of_pytorch_are_used_in_one_place():
         for path in PACKAGE.rglob("*.py")
         if any(PRIVATE_NAME.match(name) for name in dotted_names(path))
     }
-    assert users == {"torch_private.py"}
+    assert users == {"torch_private.py", "dynamo_private.py"}
 
 
 def test_the_ops_never_import_the_integrations():

@@ -98,6 +98,11 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """Whether `module.compile()` was called, or the module is a result of `torch.compile`."""
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+
+
 def attribute(module: nn.Module, name: str) -> Any:
     """`getattr(module, name, None)`, without the microsecond that finding a parameter takes."""
     if name not in module.__dict__:

@@ -1,5 +1,6 @@
 """`accelerate`, `restore` and `explain`."""
 
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
@@ -7,30 +8,72 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from ditfuse.integrations import families, slots  # noqa: F401  (families registers the fusions)
-from ditfuse.integrations.fusion import FUSED, IN_PRODUCT, Fusion, choose, unknown_processor
-from ditfuse.integrations.modules import models_of, repeated_blocks, walk
+from ditfuse.integrations import families, slots, traceable  # noqa: F401  (families registers)
+from ditfuse.integrations.fusion import Fusion, choose, unknown_processor
+from ditfuse.integrations.modules import is_composite, models_of, repeated_blocks, walk
+from ditfuse.integrations.outcomes import FUSED, IN_PRODUCT, Traced
 from ditfuse.integrations.report import Entry, Report
 from ditfuse.integrations.sources import recognises
 
 Target = TypeVar("Target")
 
+_PENDING = object()
+_REPLACED = "its forward was replaced by code that has not called ditfuse's"
+_NOT_TRACED = "it has no hand-written forward, and `accelerate` has not been asked to trace it"
 
-def accelerate(model_or_pipeline: Target) -> Target:
-    """Gives every module that ditfuse knows a fused forward, in place, and returns the argument.
 
-    Classes, weights, hooks and attention processors stay as they are. Each call checks that fusing
-    is still safe, and otherwise runs the stock code; `explain` says where and why.
+def accelerate(model_or_pipeline: Target, *, trace: bool = True) -> Target:
+    """Gives the modules of a model or a pipeline fused forwards, in place, and returns the argument.
+
+    A block with no hand-written forward is traced and rewritten at its first call, unless `trace` is
+    false. Classes, weights, hooks and attention processors stay as they are. Each call checks that
+    fusing is still safe, and otherwise runs the stock code; `explain` says where and why.
     """
     models = models_of("accelerate", model_or_pipeline)
+    places = _places_to_trace(models) if trace else {}
     for _, module, parent in walk(models):
-        mark, fusion = slots.mark_of(module), choose(module, parent)
-        if mark and slots.reaches_ours(module, mark) and fusion in (None, mark.fusion):
-            mark.outcome = None
-        elif fusion and recognises(fusion.source.name, type(module)):
-            slots.install(module, fusion).outcome = None
+        mark, fusion, place = (
+            slots.mark_of(module),
+            _hand_written(module, parent),
+            places.get(module),
+        )
+        if fusion is None and mark and isinstance(mark.fusion, Fusion):
+            fusion = mark.fusion  # Its processor or its class may change back.
+        if fusion is None and place is None:
+            slots.uninstall(module)
+            continue
+        chosen = fusion or traceable.traced_fusion(type(module))
+        if not (mark and mark.fusion is chosen and slots.reaches_ours(module, mark)):
+            mark = slots.install(module, chosen)
+        mark.place, mark.outcome = place, None
     _warn_if_little_is_fused(type(model_or_pipeline).__name__, models)
     return model_or_pipeline
+
+
+def _hand_written(module: nn.Module, parent: nn.Module | None) -> Fusion | None:
+    fusion = choose(module, parent)
+    return fusion if fusion and recognises(fusion.source.name, type(module)) else None
+
+
+def _places_to_trace(models: Mapping[str, nn.Module]) -> dict[nn.Module, str]:
+    """The blocks, and their parts, which are traced by themselves when a block cannot be."""
+    blocks = {block for model in models.values() for block in traceable.blocks_to_trace(model)}
+    in_block: set[nn.Module | None] = set()
+    served: set[nn.Module | None] = set()
+    places = {}
+    for path, module, parent in walk(models):
+        if module not in blocks and parent not in in_block:
+            continue
+        if not traceable.is_convolutional(module):
+            in_block.add(module)
+        has_forward = _hand_written(module, parent) is not None
+        if has_forward or parent in served:
+            served.add(module)
+        # A hand-written forward has seen to its children, but for an attention that it cannot know.
+        is_wanted = has_forward or parent not in served or hasattr(module, "processor")
+        if is_wanted and is_composite(module) and not traceable.why_not_whole(module, blocks):
+            places[module] = re.sub(r"\.\d+", "", path)
+    return places
 
 
 def restore(model_or_pipeline: Target) -> Target:
@@ -66,40 +109,68 @@ def _warn_if_little_is_fused(kind: str, models: Mapping[str, nn.Module]) -> None
 def _entries(models: Mapping[str, nn.Module]) -> Iterator[tuple[nn.Module, Entry]]:
     blocks = {block for model in models.values() for block in repeated_blocks(model)}
     bypassed: set[nn.Module] = set()
+    graphs: dict[nn.Module | None, object] = {}  # the outcome of the traced module around each
     weights: dict[nn.Module | None, torch.Tensor | None] = {}
     for path, module, parent in walk(models):
         # A module without weights computes where, and in the dtype that, its parent does.
         weights[module] = next(module.parameters(), weights.get(parent))
-        mark = slots.mark_of(module)
+        mark, around = slots.mark_of(module), graphs.get(parent)
         fusion = mark.fusion if mark else choose(module, parent)
-        outcome: object
-        if fusion:
+        outcome: object = None
+        if isinstance(around, Traced):
+            is_absorbed = isinstance(fusion, Fusion) and type(module) in around.absorbed
+            if is_absorbed and not is_composite(module):
+                outcome = FUSED
+        elif isinstance(fusion, Fusion):
             # A fused parent does this module's work in its own kernel, and never calls it.
             outcome = FUSED if module in bypassed else _outcome(module, fusion, weights[module])
             if outcome is FUSED:
                 bypassed.update(getattr(module, name, None) for name in fusion.bypasses)  # type: ignore[misc]
+        elif mark:
+            outcome = None if around is _PENDING else _traced_outcome(module, mark)
         elif hasattr(module, "processor") and hasattr(module, "set_processor"):
             outcome = unknown_processor(module)
         elif module in blocks:
-            outcome = "ditfuse has no fused form of this block"
-        else:
-            continue
-        reason = outcome if isinstance(outcome, str) else None
-        yield module, Entry(path, type(module).__name__, reason, outcome is IN_PRODUCT)
+            outcome = traceable.why_not_whole(module, blocks) or _NOT_TRACED
+        is_graph = isinstance(outcome, Traced) or outcome is _PENDING
+        graphs[module] = outcome if is_graph else around
+        if outcome is not None:
+            yield module, _entry(path, module, outcome)
+
+
+def _entry(path: str, module: nn.Module, outcome: object) -> Entry:
+    kind = type(module).__name__
+    if isinstance(outcome, Traced):
+        return Entry(path, kind, None, in_product=not outcome.kernels, detail=str(outcome))
+    reason = outcome if isinstance(outcome, str) else None
+    return Entry(path, kind, reason, in_product=outcome is IN_PRODUCT, pending=outcome is _PENDING)
+
+
+def _traced_outcome(module: nn.Module, mark: slots.Mark) -> object:
+    if not slots.reaches_ours(module, mark):
+        return _REPLACED
+    if isinstance(mark.outcome, str):
+        return mark.outcome
+    if mark.outcome is not None:
+        return traceable.obstacle(module) or mark.outcome
+    return traceable.obstacle(module) or traceable.input_obstacle(module, ()) or _PENDING
 
 
 def _outcome(module: nn.Module, fusion: Fusion, weight: torch.Tensor | None) -> object:
-    """FUSED, IN_PRODUCT, or the reason for running stock."""
     mark = slots.mark_of(module)
     if mark is None:
         return fusion.obstacle(module) or "accelerate has not been called on it"
     if not slots.reaches_ours(module, mark):
-        return "its forward was replaced by code that has not called ditfuse's"
-    if isinstance(mark.outcome, str):
-        return mark.outcome
+        return _REPLACED
+    if isinstance(mark.outcome, (str, Traced)):
+        return _traced_outcome(module, mark)
+    # FSDP and layerwise casting give the weights their usual type only during a call.
+    reason = fusion.obstacle(module, weights=mark.outcome is None)
+    if reason and mark.place is not None:
+        can_trace = not (traceable.obstacle(module) or traceable.input_obstacle(module, ()))
+        return _PENDING if can_trace else reason
     if mark.outcome is not None:
-        # FSDP and layerwise casting give the weights their usual type only during a call.
-        return fusion.obstacle(module, weights=False) or mark.outcome
-    reason = fusion.obstacle(module) or (None if weight is None else fusion.input_obstacle(weight))
+        return reason or mark.outcome
+    reason = reason or (None if weight is None else fusion.input_obstacle(weight))
     with torch.no_grad():
         return reason or (IN_PRODUCT if fusion.in_product(module) else FUSED)

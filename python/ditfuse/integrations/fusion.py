@@ -1,5 +1,6 @@
 """A fusion is a forward that stands in for a library class's, while that is safe and pays."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,17 +12,13 @@ from torch.compiler import is_dynamo_compiling
 
 from ditfuse._core.extension import device_problem
 from ditfuse._core.torch_private import attribute, is_transformed
-from ditfuse.integrations import slots
+from ditfuse.integrations import slots, traceable
 from ditfuse.integrations.formulas import UNUSUAL_WEIGHTS, Formula, has_plain_weights
+from ditfuse.integrations.outcomes import FUSED, is_capturing, note_outcome
 from ditfuse.integrations.slots import MARK, Mark
 from ditfuse.integrations.sources import Source, recognises
 
 Forward = Callable[..., Any]
-
-FUSED = object()
-"""The outcome of a call that launched a kernel of ours."""
-IN_PRODUCT = object()
-"""The outcome of a call whose whole work went into one of PyTorch's matrix products."""
 
 
 class Declined:
@@ -50,12 +47,11 @@ class Fusion:
     forward: Forward = field(init=False)
 
     def __post_init__(self) -> None:
-        # Libraries unwrap a forward by following `__wrapped__`, so its end is guarded too.
-        innermost = _guard(self.name, self.function)
-        innermost.__signature__ = inspect.signature(self.function)  # type: ignore[attr-defined]
-        forward = _guard(self.name, self.function)
-        forward.__wrapped__ = innermost  # type: ignore[attr-defined]
-        object.__setattr__(self, "forward", forward)
+        guard = functools.partial(_guard, self.name, self.function)
+        signature = inspect.signature(self.function)
+        object.__setattr__(
+            self, "forward", slots.as_forward(guard, self.function.__name__, signature)
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return find, (self.name,)
@@ -123,23 +119,14 @@ def reopen(module: nn.Module, name: str) -> Mark | None:
     return slots.install(module, FUSIONS[name]) if name in FUSIONS else None
 
 
-def note_outcome(module: nn.Module, outcome: object) -> None:
-    """Leaves word of this call for `explain`. Dynamo would replay that write, or refuse it."""
-    if not is_dynamo_compiling():
-        mark, forward = module.__dict__[MARK], module.__dict__.get("forward")
-        mark.outcome = outcome
-        # Our own forward is bound to the mark, and keeping it there would be a cycle.
-        mark.reached_through = None if getattr(forward, "__self__", None) is mark else forward
-
-
 def _guard(name: str, function: Forward) -> Forward:
-    """The forward that is installed: the fused function where it may run, and stock otherwise."""
+    """The forward that is installed: the fused function where it may run, else a graph or stock."""
     input_name = list(inspect.signature(function).parameters)[1]
 
     def forward(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Accelerate binds a forward's function anew, to the module itself.
         module = owner.get() if isinstance(owner, Mark) else owner
-        if hasattr(module, MARK):
+        if hasattr(module, MARK) and not (is_dynamo_compiling() and is_capturing()):
             fusion = FUSIONS[name]
             x = args[0] if len(args) > 0 else kwargs.get(input_name)
             reason = fusion.obstacle(module) or fusion.input_obstacle(x)
@@ -152,12 +139,10 @@ def _guard(name: str, function: Forward) -> Forward:
                     reason = result.reason
                 else:
                     return result
-            note_outcome(module, reason)
-        return type(module).forward(module, *args, **kwargs)
+            if not is_dynamo_compiling():
+                return traceable.call(module, args, kwargs, reason)
+        return slots.stock_forward(type(module))(module, *args, **kwargs)
 
-    # torch.compile allows few graphs for each code object, so fusions must not share one.
-    forward.__code__ = forward.__code__.replace(co_name=function.__name__)
-    setattr(forward, MARK, forward)
     return forward
 
 

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ditfuse._core.autograd import needs_gradient
-from ditfuse._core.torch_private import addmm_gelu, is_recording
+from ditfuse._core.torch_private import is_recording
+from ditfuse.integrations import products
 from ditfuse.integrations.formulas import LINEAR, is_plain
-from ditfuse.integrations.fusion import IN_PRODUCT, note_outcome
+from ditfuse.integrations.outcomes import IN_PRODUCT, note_outcome
 from ditfuse.ops.activation import gelu
 
 
@@ -61,16 +61,10 @@ def tanh_gelu(x: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def has_gelu_epilogue(linear: Any, x: Tensor) -> bool:
-    """Whether cuBLASLt can apply tanh-GELU for nothing. It is only as exact as 16 bits need."""
     return (
         x.is_cuda
-        and torch.version.hip is None
-        and x.dtype in (torch.bfloat16, torch.float16)
         and _is_ours_to_compute(linear, x)
-        and linear.bias is not None
-        # For other widths cuBLASLt rounds the product before it adds the bias.
-        and linear.in_features % 8 == 0
-        and linear.out_features % 8 == 0
+        and products.has_gelu_epilogue(x, linear.weight, linear.bias)
     )
 
 
@@ -84,12 +78,7 @@ def linear_tanh_gelu(module: Any, linear: Any, x: Tensor) -> Tensor:
     if not has_gelu_epilogue(linear, x):
         return tanh_gelu(linear(x))
     note_outcome(module, IN_PRODUCT)
-    return _with_epilogue(linear, x)
-
-
-def _with_epilogue(linear: Any, x: Tensor) -> Tensor:
-    rows = addmm_gelu(linear.bias, x.flatten(0, -2), linear.weight.mT)
-    return rows.view(*x.shape[:-1], rows.shape[-1])
+    return products.linear_gelu(x, linear.weight, linear.bias)
 
 
 def project_joined(
@@ -101,9 +90,8 @@ def project_joined(
     """`linear(cat([attended, activation(*operands)], -1))`; None takes the one operand as it is."""
     hidden, width = operands[0], attended.shape[-1]
     alike = attended.dtype == hidden.dtype
-    # Two products need no join, but in float16 the first could overflow where the sum does not.
-    splits = (
-        alike and hidden.dtype != torch.float16 and _is_ours_to_compute(linear, attended, *operands)
+    splits = products.can_split(attended, hidden) and _is_ours_to_compute(
+        linear, attended, *operands
     )
     if activation and alike and not splits and is_plain_inference(attended, *operands):
         joined = attended.new_empty((*attended.shape[:-1], width + hidden.shape[-1]))
@@ -114,15 +102,14 @@ def project_joined(
         hidden = activation(*operands)
     if not splits:
         return linear(torch.cat([attended, hidden], -1))  # type: ignore[no-any-return]
-    result = F.linear(attended.flatten(0, -2), linear.weight[:, :width], linear.bias)
-    result.addmm_(hidden.flatten(0, -2), linear.weight[:, width:].mT)
-    return result.view(*attended.shape[:-1], result.shape[-1])
+    return products.linear_of_parts(attended, hidden, linear.weight, linear.bias)
 
 
 def project_beside_mlp(block: Any, normed: Tensor, attend: Callable[[], Tensor]) -> Tensor:
     """The body of a single-stream block: attention and a GELU MLP side by side, projected."""
     if has_gelu_epilogue(block.proj_mlp, normed):
-        hidden, activation = _with_epilogue(block.proj_mlp, normed), None
+        hidden = products.linear_gelu(normed, block.proj_mlp.weight, block.proj_mlp.bias)
+        activation = None
     else:
         hidden, activation = block.proj_mlp(normed), tanh_gelu
     return project_joined(block.proj_out, attend(), activation, hidden)

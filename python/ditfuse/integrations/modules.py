@@ -46,7 +46,7 @@ def repeated_blocks(model: nn.Module) -> set[nn.Module]:
         name for m in model.modules() for name in getattr(m, "_repeated_blocks", None) or ()
     }
     lists = [
-        [item for item in module.children() if _is_composite(item)]
+        [item for item in module.children() if is_composite(item)]
         for module in model.modules()
         if isinstance(module, _CONTAINERS)
     ]
@@ -60,6 +60,6 @@ def repeated_blocks(model: nn.Module) -> set[nn.Module]:
     return blocks | {item for item in listed if item not in inside and counts[type(item)] > 1}
 
 
-def _is_composite(module: nn.Module) -> bool:
+def is_composite(module: nn.Module) -> bool:
     is_callable = not isinstance(module, (nn.ModuleList, nn.ModuleDict))
     return is_callable and any(next(c.parameters(), None) is not None for c in module.children())

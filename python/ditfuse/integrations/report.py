@@ -11,6 +11,8 @@ class Entry:
     kind: str  # the class's name
     reason: str | None  # why the module runs its stock code; None when it does not
     in_product: bool = False  # its work went into a matrix product, so no kernel of ours runs
+    pending: bool = False  # it will be traced at its first call
+    detail: str | None = None  # what its rewritten graph launches
 
 
 @dataclass(frozen=True, repr=False)
@@ -19,11 +21,15 @@ class Report:
 
     @property
     def fused(self) -> list[Entry]:
-        return [entry for entry in self.entries if entry.reason is None and not entry.in_product]
+        return [e for e in self.entries if e.reason is None and not (e.in_product or e.pending)]
 
     @property
     def in_product(self) -> list[Entry]:
         return [entry for entry in self.entries if entry.in_product]
+
+    @property
+    def pending(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.pending]
 
     @property
     def stock(self) -> list[Entry]:
@@ -35,6 +41,7 @@ class Report:
         sections = (
             ("Fused", self.fused),
             ("Done by one of PyTorch's matrix products", self.in_product),
+            ("To be traced at the first call", self.pending),
             ("Stock", self.stock),
         )
         return "\n".join(f"{title}:\n{_lines(entries)}" for title, entries in sections if entries)
@@ -43,12 +50,12 @@ class Report:
 def _lines(entries: list[Entry]) -> str:
     groups = defaultdict(list)
     for entry in entries:
-        groups[entry.kind, entry.reason].append(entry.path or "the model")
+        groups[entry.kind, entry.reason or entry.detail].append(entry.path or "the model")
     lines = []
-    for (kind, reason), paths in groups.items():
+    for (kind, remark), paths in groups.items():
         lines.append(f"{len(paths):6}  {kind} ({paths[0]}{', ...' if len(paths) > 1 else ''})")
-        if reason:
+        if remark:
             lines.append(
-                textwrap.fill(reason, 100, initial_indent=" " * 10, subsequent_indent=" " * 10)
+                textwrap.fill(remark, 100, initial_indent=" " * 10, subsequent_indent=" " * 10)
             )
     return "\n".join(lines)

@@ -7,20 +7,27 @@ diffusers' look-ups by class, so we replace the callable that they keep.
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import MethodType
+from inspect import Signature
+from types import MethodType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
+from ditfuse._core.torch_private import constant_while_tracing
 from ditfuse.integrations.weak_module import WeakModule
 
 if TYPE_CHECKING:
     from ditfuse.integrations.fusion import Fusion
+    from ditfuse.integrations.traceable import TracedFusion
+
+    AnyFusion = Fusion | TracedFusion
 
 MARK = "_ditfuse_fusion"
 """The attribute that holds an accelerated module's Mark. On our forwards it holds the function."""
 
 _COPYING_METHODS = ("__reduce_ex__", "_replicate_for_data_parallel")
+_STOCK_FORWARDS = ModuleType("stock_forwards")
 
 
 class Mark(WeakModule):
@@ -30,11 +37,15 @@ class Mark(WeakModule):
     allocated after `del model`.
     """
 
-    def __init__(self, module: nn.Module, fusion: "Fusion") -> None:
+    def __init__(self, module: nn.Module, fusion: "AnyFusion") -> None:
         super().__init__(module)
         self.fusion = fusion
         self.outcome: object = None
-        """What the last call did: a reason for running stock, FUSED or IN_PRODUCT."""
+        """What the last call did; see `outcomes`."""
+        self.place: str | None = None
+        """The module's path without its indices, if it may be traced."""
+        self.kind: Any = None
+        """The graphs that it shares with others of its kind, once it has been traced."""
         self.reached_through: object = None
         """Someone else's forward, if that call came through one."""
 
@@ -44,7 +55,7 @@ class Mark(WeakModule):
         return MethodType(self.fusion.forward, self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return install, (self.get(), self.fusion)
+        return install, (self.get(), self.fusion, self.place)
 
     def reduce_module(self, protocol: int) -> tuple[Any, ...]:
         """The module's `__reduce_ex__`, which gives a copy or a pickle a forward of its own."""
@@ -53,21 +64,22 @@ class Mark(WeakModule):
         create, arguments, state, *rest = reduced
         if isinstance(state, dict):
             state = _without_ours(state)
-        return rebuild, (self.fusion, create, arguments), state, *rest
+        return rebuild, (self.fusion, create, arguments, self.place), state, *rest
 
     def replicate_module(self) -> nn.Module:
         """The same for the replicas of `nn.DataParallel`."""
         module = self.get()
         replica: nn.Module = type(module)._replicate_for_data_parallel(module)
         replica.__dict__ = _without_ours(vars(replica))
+        # A replica lives for one step, and its weights are not parameters, so it is not traced.
         _attach(replica, self.fusion)
         return replica
 
 
-def install(module: nn.Module, fusion: "Fusion") -> Mark:
+def install(module: nn.Module, fusion: "AnyFusion", place: str | None = None) -> Mark:
     """Pickles refer to this function."""
     mark: Mark = vars(module).get(MARK) or _attach(module, fusion)
-    mark.fusion = fusion
+    mark.fusion, mark.place = fusion, place
     vars(module).setdefault("forward", mark.forward)
     for holder, key in _slots(module):
         if _is_stock(module, holder[key]) or _is_ours(holder[key]):
@@ -75,11 +87,13 @@ def install(module: nn.Module, fusion: "Fusion") -> Mark:
     return mark
 
 
-def rebuild(fusion: "Fusion | None", create: Callable[..., Any], arguments: Any) -> Any:
+def rebuild(
+    fusion: "AnyFusion | None", create: Callable[..., Any], arguments: Any, place: str | None = None
+) -> Any:
     """Pickles refer to this function. A fusion that this release lacks leaves the module stock."""
     module = create(*arguments)
     if fusion is not None:
-        install(module, fusion)
+        install(module, fusion, place)
     return module
 
 
@@ -91,6 +105,34 @@ def uninstall(module: nn.Module) -> None:
     for holder, key in _slots(module):
         if _is_ours(holder[key]):
             holder[key] = MethodType(type(module).forward, module)
+
+
+def as_forward(make: Callable[[], Any], name: str, signature: Signature) -> Callable[..., Any]:
+    """Dresses the function that `make` returns as a forward of ours, with the stock signature."""
+    forward, innermost = make(), make()
+    for function in (forward, innermost):
+        # torch.compile allows few graphs for each code object, so fusions must not share one.
+        function.__code__ = function.__code__.replace(co_name=name)
+        setattr(function, MARK, function)
+    # Libraries unwrap a forward by following `__wrapped__`, so its end is guarded too.
+    innermost.__signature__ = signature
+    forward.__wrapped__ = innermost
+    return forward  # type: ignore[no-any-return]
+
+
+def stock_forward(cls: Any) -> Any:
+    """`cls.forward`, which Dynamo cannot look up on a class that was given to `allow_in_graph`.
+
+    diffusers gives it many. Dynamo can follow the same function as an attribute of another object.
+    """
+    return getattr(_STOCK_FORWARDS, _publish(cls)) if is_dynamo_compiling() else cls.forward
+
+
+@constant_while_tracing
+def _publish(cls: Any) -> str:
+    name = f"forward_{id(cls.forward)}"
+    setattr(_STOCK_FORWARDS, name, cls.forward)
+    return name
 
 
 def mark_of(module: nn.Module) -> Mark | None:
@@ -114,7 +156,7 @@ def is_wrapped(module: nn.Module) -> bool:
     return not (_is_ours(forward) or _is_stock(module, forward))
 
 
-def _attach(module: nn.Module, fusion: "Fusion") -> Mark:
+def _attach(module: nn.Module, fusion: "AnyFusion") -> Mark:
     mark = Mark(module, fusion)
     attributes = vars(module)
     attributes[MARK] = mark

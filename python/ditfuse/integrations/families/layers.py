@@ -10,8 +10,9 @@ from torch.compiler import is_dynamo_compiling
 
 from ditfuse.integrations import formulas, streams
 from ditfuse.integrations.formulas import eps_of, has_bias, is_plain, spans_one_axis
-from ditfuse.integrations.fusion import IN_PRODUCT, Declined, fuses, note_outcome
+from ditfuse.integrations.fusion import Declined, fuses
 from ditfuse.integrations.joins import linear_tanh_gelu, would_have_gelu_epilogue
+from ditfuse.integrations.outcomes import IN_PRODUCT, note_outcome
 from ditfuse.integrations.sources import Source, TorchSource
 from ditfuse.ops.norm import fused_norm_scale_shift, rmsnorm
 from ditfuse.ops.patch import embeds_patches, patch_embed

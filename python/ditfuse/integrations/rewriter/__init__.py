@@ -1,0 +1,1 @@
+"""Rewrites a graph that TorchDynamo captured into ditfuse's ops. It knows no model or library."""

@@ -1,0 +1,46 @@
+"""The functions that a rewritten graph calls, beside the ops themselves."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ditfuse.integrations import products
+from ditfuse.ops.activation import gelu, gelu_mul, silu_mul
+from ditfuse.ops.norm import fused_norm_scale_shift, fused_scale_residual_norm_scale_shift, rmsnorm
+from ditfuse.ops.residual import residual_gate_add
+from ditfuse.ops.rope import qk_norm_rope
+
+Maybe = Tensor | None
+
+
+def norm_heads(x: Tensor, weight: Maybe, bias: Maybe, out: Maybe = None, **settings: Any) -> Tensor:
+    """`qk_norm_rope` of one tensor."""
+    pair = None if out is None else (out, None)
+    return qk_norm_rope(x, None, weight, None, q_bias=bias, out=pair, **settings)[0]
+
+
+def joined(whole: Tensor, *parts: Tensor) -> Tensor:
+    """Returns `whole`. Naming the parts that were written into it keeps them ahead of its users."""
+    return whole
+
+
+def in_order(x: Tensor, order: list[int]) -> Tensor:
+    """x, with its axes in this order in memory."""
+    return x.permute(order).contiguous().permute([order.index(axis) for axis in range(x.dim())])
+
+
+KERNELS: dict[Any, str] = {
+    rmsnorm: "norm",
+    fused_norm_scale_shift: "norm",
+    fused_scale_residual_norm_scale_shift: "residual with norm",
+    residual_gate_add: "gated residual",
+    norm_heads: "QK-norm or rotation",
+    qk_norm_rope: "QK-norm or rotation",
+    silu_mul: "activation",
+    gelu_mul: "activation",
+    gelu: "activation",
+}
+"""The calls that launch a kernel of ours, and what `explain` names them."""
+
+PURE = {*KERNELS, joined, in_order, torch.ops.ditfuse.rmsnorm.default, products.linear_gelu}

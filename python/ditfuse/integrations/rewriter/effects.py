@@ -1,0 +1,58 @@
+"""Finds the nodes that do more than return a value, which limit how far a read may move."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+
+from ditfuse._core.dynamo_private import (
+    AUTOCAST_SWITCHES,
+    HigherOrderOperator,
+    schemas_of,
+    tree_leaves,
+)
+from ditfuse.integrations.rewriter.nodes import EXAMPLE, first, name
+
+_WRITING_OPERATORS = {
+    f"i{operator}"
+    for operator in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
+} | {"setitem", "__setitem__"}
+# Python's keywords force an underscore on these, which write nothing.
+_KEYWORD_OPERATORS = {"and_", "or_", "not_", "is_"}
+
+
+def memory_of(node: Node) -> set[int]:
+    """Identifies the storages that the node's result lies in."""
+    tensors = [leaf for leaf in tree_leaves(node.meta.get(EXAMPLE)) if isinstance(leaf, Tensor)]
+    return {id(tensor.untyped_storage()) for tensor in tensors}
+
+
+def written_by(node: Node) -> list[Node]:
+    """The inputs that the node may write to. The value check confirms that there are no others."""
+    if any(schema.is_mutable for schema in schemas_of(node.target)):
+        return node.all_input_nodes
+    kind = name(node)
+    is_in_place = kind.endswith("_") and not kind.endswith("__") and kind not in _KEYWORD_OPERATORS
+    writes_first = is_in_place or kind in _WRITING_OPERATORS or _asks_for_inplace(node)
+    targets = [first(node) if writes_first else None, node.kwargs.get("out")]
+    return [target for target in tree_leaves(targets) if isinstance(target, Node)]
+
+
+def _asks_for_inplace(node: Node) -> bool:
+    function: Any = node.target
+    if not inspect.isfunction(function) or "inplace" not in function.__code__.co_varnames:
+        return False
+    return bool(
+        inspect.signature(function).bind(*node.args, **node.kwargs).arguments.get("inplace")
+    )
+
+
+def is_barrier(node: Node) -> bool:
+    """Whether no computation may move across the node, as across a change of the grad mode."""
+    if node.op != "call_function" or name(node):
+        return False
+    if isinstance(node.target, HigherOrderOperator):
+        return True
+    # Our ops ignore autocast, and matrix products are never moved.
+    return node.meta.get(EXAMPLE) is None and node.target not in AUTOCAST_SWITCHES

@@ -1,0 +1,108 @@
+"""Which modules go to the rewriter, and the forward that sends them there.
+
+Dynamo is imported only at the first such call, by `tracing`.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ditfuse._core.extension import device_problem
+from ditfuse._core.torch_private import has_hooks, is_compiled, is_recording
+from ditfuse.integrations import slots
+from ditfuse.integrations.modules import is_composite, repeated_blocks
+from ditfuse.integrations.outcomes import note_outcome
+from ditfuse.integrations.slots import MARK, Mark
+
+_RECORDED = "it was called while something else was tracing or transforming it"
+
+
+def blocks_to_trace(model: nn.Module) -> set[nn.Module]:
+    """The repeated blocks. A model without any is a stack of one block, or is a block itself."""
+    lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+    single = {items[0] for items in lists if len(items) == 1 and is_composite(items[0])}
+    return repeated_blocks(model) or single or ({model} if is_composite(model) else set())
+
+
+def why_not_whole(module: nn.Module, blocks: set[nn.Module]) -> str | None:
+    """Why the module is not worth a graph of its own, if it is not."""
+    if any(part in blocks for part in module.modules() if part is not module):
+        return "it holds repeated blocks, which are fused one by one"
+    if is_convolutional(module):
+        return "it is convolutional, and ditfuse has no kernels for such blocks"
+    return None
+
+
+def is_convolutional(module: nn.Module) -> bool:
+    """A transformer's block may hold a convolution too, but has no GroupNorm and many matrices."""
+    # A lazy module's weight has no shape yet.
+    weights = [weight for weight in module.parameters() if not nn.parameter.is_lazy(weight)]
+    matrices = sum(weight.numel() for weight in weights if weight.dim() == 2)
+    filters = sum(weight.numel() for weight in weights if weight.dim() > 3)
+    return filters > 10 * matrices or any(isinstance(m, nn.GroupNorm) for m in module.modules())
+
+
+def obstacle(module: nn.Module) -> str | None:
+    """Why a graph cannot stand in for the module now. It would skip Python that has to run."""
+    for path, part in module.named_modules():
+        if part is not module and (has_hooks(part) or slots.is_wrapped(part)):
+            return f"its {path} has hooks"
+        if part is not module and is_compiled(part):
+            return f"its {path} is compiled"
+    return None
+
+
+def input_obstacle(module: nn.Module, inputs: Iterable[Any]) -> str | None:
+    tensors = (x for x in (*inputs, *module.parameters()) if isinstance(x, Tensor))
+    x = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
+    if x is None or x.is_meta:
+        return "it has no values to check a rewritten graph on"
+    if x.dtype == torch.float64:
+        return "ditfuse has no kernels for float64"
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        return "it was first called inside the capture of a CUDA graph"
+    return device_problem(x.device)
+
+
+def call(module: nn.Module, args: Any, kwargs: Any, declined: str | None = None) -> Any:
+    """Runs a marked module that no hand-written forward serves. `declined` says why one did not."""
+    if is_recording():
+        note_outcome(module, declined or _RECORDED)
+    elif module.__dict__[MARK].place is None:
+        note_outcome(module, declined)
+    else:
+        from ditfuse.integrations import tracing
+
+        return tracing.run(module, args, kwargs, declined)
+    return slots.stock_forward(type(module))(module, *args, **kwargs)
+
+
+class TracedFusion:
+    """Takes the place of a Fusion in the mark of a module that has no hand-written forward."""
+
+    def __init__(self, cls: Any) -> None:
+        self._class = cls
+        self.forward = slots.as_forward(_make_forward, cls.__name__, inspect.signature(cls.forward))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return traced_fusion, (self._class,)
+
+
+@functools.lru_cache(maxsize=1024)
+def traced_fusion(cls: type) -> TracedFusion:
+    """Pickles refer to this function."""
+    return TracedFusion(cls)
+
+
+def _make_forward() -> Callable[..., Any]:
+    def forward(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        module = owner.get() if isinstance(owner, Mark) else owner
+        if torch.compiler.is_dynamo_compiling() or MARK not in module.__dict__:
+            return slots.stock_forward(type(module))(module, *args, **kwargs)
+        return call(module, args, kwargs)
+
+    return forward
