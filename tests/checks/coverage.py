@@ -19,7 +19,7 @@ PAGE = Path(__file__).parents[2] / "docs" / "coverage.md"
 GROUPS = {"transformers": "Transformers", "controlnets": "ControlNets", "unets": "UNets"}
 COLUMNS = {
     "Norms": ("rmsnorm", "norm", "residual_norm"),
-    "Gates": ("gate_add",),
+    "Gates": ("gated_residual",),
     "QK": ("qk_norm_rope",),
     "Activations": ("activation", "gated_activation"),
 }

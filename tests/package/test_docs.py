@@ -64,7 +64,7 @@ def test_the_reference_shows_every_op_as_it_is():
         real = inspect.signature(getattr(ditfuse, name)).parameters.values()
         shown = parse_signature(text).parameters.values()
         assert [p.replace(annotation=p.empty) for p in real] == list(shown), name
-    others = {"accelerate", "explain", "restore", "nn", "reference"}
+    others = {"Comparison", "accelerate", "compare", "explain", "restore", "nn", "reference"}
     assert {name for name, _ in listed} == set(ditfuse.__all__) - others
 
 
