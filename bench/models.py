@@ -130,6 +130,7 @@ def time_steps(spec: Model, task: str, modes: list[str], device: torch.device) -
 
 def profile_rest(step: Step, device: torch.device) -> dict[str, Any]:
     """Kernel time outside matrix products and attention. Kernels that overlap count once."""
+    step()  # The first call may trace or compile.
     times = kernel_times(step, device)
     rest = {name: time for name, time in times.items() if not HEAVY.match(name)}
     products = sum(time for name, time in times.items() if HEAVY.match(name))

@@ -356,8 +356,13 @@ def test_the_user_s_own_processor_runs(device, name, order):
                 if hasattr(module, "processor"):
                     module.set_processor(halved(module.processor))
 
-    check(name, device, order, enable, programs=["residual_norm", "rmsnorm"])
-    report = ditfuse.explain(pair(name, device, order, enable)[1])
+    stock, fused, inputs = pair(name, device, order, enable)
+    expected = infer(stock, inputs)
+    if order == "after":
+        assert_matches(infer_fused(fused, inputs, programs=["residual_norm"]), expected)
+    ditfuse.accelerate(fused, trace=False)
+    assert_matches(infer_fused(fused, inputs, programs=["residual_norm", "rmsnorm"]), expected)
+    report = ditfuse.explain(fused)
     assert "its processor, Halved, is not one" in str(report)
 
 

@@ -67,7 +67,7 @@ def unserved(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_fused_modules_are_those_that_launch(device, name, dtype):
     model, inputs = build(name, device, dtype)
-    predicted = ditfuse.explain(ditfuse.accelerate(model))
+    predicted = ditfuse.explain(ditfuse.accelerate(model, trace=False))
     report = assert_true_report(model, lambda: infer(model, inputs))
     assert not report.stock or "hunyuan" in name  # whose text refiner has another processor
     # Only a call shows whether a convolution's input needs gathering.

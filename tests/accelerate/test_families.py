@@ -158,7 +158,7 @@ def test_inputs_and_every_layer_s_results_are_left_unwritten(device, name):
 def test_every_family_fusion_is_tested():
     used = set()
     for name in SMALL:
-        modules = ditfuse.accelerate(build(name)[0]).modules()
+        modules = ditfuse.accelerate(build(name)[0], trace=False).modules()
         used |= {getattr(module, MARK).fusion.name for module in modules if hasattr(module, MARK)}
     # test_layers.py has these two.
     assert set(FUSIONS) - used == {"layers.t5_rms_norm", "layers.gemma_rms_norm"}

@@ -153,4 +153,4 @@ def test_dinov2_gives_the_same_features(device):
         expected = model(pixels).last_hidden_state
         with launches() as ran:
             assert_matches(ditfuse.accelerate(model)(pixels).last_hidden_state, expected)
-    assert kernel_counts(ran) == {"gather": 1}
+    assert kernel_counts(ran)["gather"] == 1 and kernel_counts(ran)["residual_norm"] >= 12

@@ -166,14 +166,17 @@ def test_changed_code_is_noticed_and_left_alone(monkeypatch, tmp_path, change, a
     monkeypatch.setattr(owner, name, edited(getattr(owner, name), old, new, tmp_path))
     expected = infer(stock, inputs)
     assert not torch.allclose(expected, original, atol=1e-2)
-    assert_matches(infer(ditfuse.accelerate(model), inputs), expected)
+    if accelerated_first:  # The rewriter takes over.
+        assert_matches(infer(model, inputs), expected)
+        assert reasons(model, kind) == {None}
+    assert_matches(infer(ditfuse.accelerate(model, trace=False), inputs), expected)
     assert all("ditfuse was tested against" in reason for reason in reasons(model, kind))
 
 
 def test_code_that_is_reloaded_in_place_is_noticed(monkeypatch, tmp_path):
     owner, name, old, new, kind = CHANGES["block"]
     model, inputs = build("flux")
-    before = infer_fused(ditfuse.accelerate(model), inputs)
+    before = infer_fused(ditfuse.accelerate(model, trace=False), inputs)
     function = getattr(owner, name)
     with monkeypatch.context() as patch:
         patch.setattr(function, "__code__", edited(function, old, new, tmp_path).__code__)

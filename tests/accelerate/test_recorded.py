@@ -27,7 +27,7 @@ def our_ops(program):
 def test_export_keeps_every_kernel(device, name):
     model, inputs = build(name, device)
     expected, named = infer(model, inputs), inputs | {"return_dict": False}
-    ditfuse.accelerate(model)
+    ditfuse.accelerate(model, trace=False)  # An exporter gets the stock code of a traced block.
     with launches() as eager:
         output(model, inputs)
     program = torch.export.export(model, (), named)

@@ -97,7 +97,7 @@ def unused_layer(model):
 )
 def test_surgery_on_one_block_is_followed(change, reasons):
     model, inputs = build("qwen_image")
-    change(ditfuse.accelerate(model))
+    change(ditfuse.accelerate(model, trace=False))
     assert {entry.reason for entry in ditfuse.explain(model).stock} == reasons
     assert_matches(infer_fused(model, inputs), infer(ditfuse.restore(model), inputs))
 
@@ -141,7 +141,7 @@ def test_a_norm_s_axes_may_be_a_property():
     layer.norm = with_property(FP32LayerNorm, "normalized_shape")((4, 8), elementwise_affine=False)
     expected = layer(*inputs)[0]
     with pytest.warns(RuntimeWarning, match="fused nothing"):
-        assert_matches(ditfuse.accelerate(layer)(*inputs)[0], expected)
+        assert_matches(ditfuse.accelerate(layer, trace=False)(*inputs)[0], expected)
 
 
 def test_a_norm_takes_a_nested_tensor():

@@ -84,7 +84,7 @@ def test_the_check_disturbs_no_input_buffer_or_random_state(device, compiler):
         weight.data.mul_(2)
         x[:, 0] *= 2
         y = F.batch_norm(x, *statistics, training=True)
-        return F.dropout(F.layer_norm(y, (8,), weight), 0.5)
+        return F.dropout(F.layer_norm(y, (8,)), 0.5)
 
     def run(function):
         torch.manual_seed(0)

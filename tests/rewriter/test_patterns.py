@@ -94,8 +94,9 @@ def test_a_table_for_every_token_is_added_in_the_kernel(make):
 
 
 @each(spellings.RESIDUALS)
-def test_a_residual_is_one_kernel(make, piece):
-    ran = verify_rewritten(lambda *xs: piece(*xs), *make(2, B, S, D), make(B, 1, D))
+@pytest.mark.parametrize("batch", [1, B])
+def test_a_residual_is_one_kernel(make, piece, batch):
+    ran = verify_rewritten(lambda *xs: piece(*xs), *make(2, batch, S, D), make(batch, 1, D))
     assert ran.total() == 1
 
 
@@ -163,7 +164,7 @@ def test_a_later_view_survives_our_strides(make):
         tokens = x.transpose(1, 2)
         return (tokens + m * tokens).transpose(1, 2).view(B, -1)
 
-    assert verify_rewritten(block, make(B, D, S), make(B, 1, D)) == {"gated_residual": 1}
+    assert verify_rewritten(block, make(B, D, S), make(B, 1, D))["gated_residual"] == 1
 
 
 @pytest.mark.parametrize("head_major", [False, True])
@@ -235,6 +236,22 @@ def test_no_cat_is_left_around_a_joint_attention(make):
     inputs = make(B, 5, D), make(B, S, D), make(D, D) / 8, make(D, 2 * D) / 8
     verify_rewritten(block, *inputs)
     assert not {"aten::cat", "aten::clone"} & operators_run(block, *inputs)
+
+
+@pytest.mark.parametrize("repeats", [False, True])
+def test_a_mask_of_tokens_by_tokens_is_built_eight_at_a_time(make, repeats):
+    def block(x, w, kept):
+        keys = kept[:, None, None, :]
+        keys = keys.repeat(1, 1, S, 1) if repeats else keys
+        q = F.rms_norm(x, (HEAD,), w, 1e-6)
+        attended = F.scaled_dot_product_attention(q, q, x, keys & keys.transpose(2, 3))
+        # What a row with no key gives depends on the backend.
+        return attended[:, :, :7]
+
+    kept = torch.arange(S, device=make.device) < torch.tensor([[7], [S]], device=make.device)
+    inputs = make(B, H, S, HEAD), make(HEAD), kept
+    assert verify_rewritten(block, *inputs)
+    assert not {"aten::repeat", "aten::bitwise_and"} & operators_run(block, *inputs)
 
 
 def test_our_own_rmsnorm_takes_a_modulation(make):

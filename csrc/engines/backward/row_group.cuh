@@ -48,7 +48,12 @@ class PairReducer {
  private:
   static DITFUSE_DEVICE void barrier() {
     if (!kSharesBlock || blockDim.y == 1) return __syncthreads();
+#if __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+    // These cards have barriers to spare, and an id in a register saves the branches below.
+    __barrier_sync_count(threadIdx.y + 1, blockDim.x);
+#else
     group_barrier();
+#endif
   }
 
   // Waits at barrier threadIdx.y + 1; barrier 0 is the whole block's. The id must be a constant,

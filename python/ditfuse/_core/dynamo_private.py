@@ -87,6 +87,12 @@ def find_backend(name: Any) -> Callable[..., Any]:
     return torch._dynamo.lookup_backend(name)
 
 
+def copy_source(original: Any, copy: Any) -> None:
+    """AOTAutograd asks each input node which of the frame's variables it came from."""
+    if hasattr(original, "_dynamo_source"):
+        copy._dynamo_source = original._dynamo_source
+
+
 def schemas_of(target: Any) -> list[Any]:
     """The schemas that a `torch.ops` entry may stand for. Any other callable has none."""
     if isinstance(target, torch._ops.OpOverloadPacket):

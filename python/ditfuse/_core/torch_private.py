@@ -91,7 +91,13 @@ def has_hooks(module: nn.Module) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or module_globals._global_forward_hooks
+        or has_global_hooks()
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        module_globals._global_forward_hooks
         or module_globals._global_forward_pre_hooks
         or module_globals._global_backward_hooks
         or module_globals._global_backward_pre_hooks

@@ -72,7 +72,7 @@ def _places_to_trace(models: Mapping[str, nn.Module]) -> dict[nn.Module, str]:
         # A hand-written forward has seen to its children, but for an attention that it cannot know.
         is_wanted = has_forward or parent not in served or hasattr(module, "processor")
         if is_wanted and is_composite(module) and not traceable.why_not_whole(module, blocks):
-            places[module] = re.sub(r"\.\d+", "", path)
+            places[module] = re.sub(r"\b\d+\b", "", path)
     return places
 
 
@@ -108,6 +108,7 @@ def _warn_if_little_is_fused(kind: str, models: Mapping[str, nn.Module]) -> None
 
 def _entries(models: Mapping[str, nn.Module]) -> Iterator[tuple[nn.Module, Entry]]:
     blocks = {block for model in models.values() for block in repeated_blocks(model)}
+    traced = {block for model in models.values() for block in traceable.blocks_to_trace(model)}
     bypassed: set[nn.Module] = set()
     graphs: dict[nn.Module | None, object] = {}  # the outcome of the traced module around each
     weights: dict[nn.Module | None, torch.Tensor | None] = {}
@@ -127,7 +128,10 @@ def _entries(models: Mapping[str, nn.Module]) -> Iterator[tuple[nn.Module, Entry
             if outcome is FUSED:
                 bypassed.update(getattr(module, name, None) for name in fusion.bypasses)  # type: ignore[misc]
         elif mark:
-            outcome = None if around is _PENDING else _traced_outcome(module, mark)
+            # The parts of a block are of interest only once they have been called by themselves.
+            is_part = module not in traced and not hasattr(module, "processor")
+            if around is not _PENDING and not (is_part and mark.outcome is None):
+                outcome = _traced_outcome(module, mark)
         elif hasattr(module, "processor") and hasattr(module, "set_processor"):
             outcome = unknown_processor(module)
         elif module in blocks:

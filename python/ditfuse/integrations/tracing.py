@@ -4,6 +4,7 @@ Blocks of one kind share their graphs. Dynamo's guards choose a graph at every c
 anything that it rests on changes: a size, a dtype, a setting, an adapter, a hook.
 """
 
+import gc
 import itertools
 import threading
 import warnings
@@ -18,6 +19,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ditfuse._core import dynamo_private
 from ditfuse._core.dynamo_private import HigherOrderOperator, tree_leaves
+from ditfuse._core.torch_private import has_global_hooks
 from ditfuse.integrations import slots
 from ditfuse.integrations.outcomes import Traced, capture_state, note_outcome
 from ditfuse.integrations.rewriter.check import Mismatch, is_collective
@@ -184,6 +186,9 @@ def run(module: nn.Module, args: Arguments, kwargs: Keywords, declined: str | No
     if dynamo_private.compiler_callback() is not None:
         return type(module).forward(module, *args, **kwargs)
     mark = module.__dict__[slots.MARK]
+    if has_global_hooks():  # Dynamo's guards do not see these.
+        note_outcome(module, declined or "a hook is registered for every module")
+        return type(module).forward(module, *args, **kwargs)
     if mark.kind is not None and not mark.kind.is_current():
         mark.kind = None
     if mark.kind is not None and (result := mark.kind.replay(module, args, kwargs)) is not _MISS:
@@ -197,6 +202,8 @@ def run(module: nn.Module, args: Arguments, kwargs: Keywords, declined: str | No
         result = kind.replay(module, args, kwargs)
         if result is _MISS:
             failure = kind.refusals.get(form) or kind.capture(module, args, kwargs)
+            # Dynamo leaves cycles behind, which hold the block and its inputs.
+            gc.collect(1)
             result = _MISS if failure else kind.replay(module, args, kwargs)
         if result is not _MISS:
             return result

@@ -30,6 +30,18 @@ def in_order(x: Tensor, order: list[int]) -> Tensor:
     return x.permute(order).contiguous().permute([order.index(axis) for axis in range(x.dim())])
 
 
+def outer_and(queries: Tensor, keys: Tensor) -> Tensor:
+    """`queries[..., :, None] & keys[..., None, :]`, with its rows padded.
+
+    PyTorch broadcasts one element at a time, so this packs eight booleans into each element.
+    """
+    count = keys.shape[-1]
+    padded = keys.new_zeros((*keys.shape[:-1], (count + 7) // 8 * 8))
+    padded[..., :count] = keys
+    product = queries.long().unsqueeze(-1) * padded.view(torch.int64).unsqueeze(-2)
+    return product.contiguous().view(torch.bool)[..., :count]
+
+
 KERNELS: dict[Any, str] = {
     rmsnorm: "norm",
     fused_norm_scale_shift: "norm",
@@ -43,4 +55,11 @@ KERNELS: dict[Any, str] = {
 }
 """The calls that launch a kernel of ours, and what `explain` names them."""
 
-PURE = {*KERNELS, joined, in_order, torch.ops.ditfuse.rmsnorm.default, products.linear_gelu}
+PURE = {
+    *KERNELS,
+    joined,
+    in_order,
+    outer_and,
+    torch.ops.ditfuse.rmsnorm.default,
+    products.linear_gelu,
+}

@@ -33,6 +33,8 @@ def written_by(node: Node) -> list[Node]:
     if any(schema.is_mutable for schema in schemas_of(node.target)):
         return node.all_input_nodes
     kind = name(node)
+    if kind in ("batch_norm", "instance_norm"):  # They may update their running statistics.
+        return node.all_input_nodes[1:]
     is_in_place = kind.endswith("_") and not kind.endswith("__") and kind not in _KEYWORD_OPERATORS
     writes_first = is_in_place or kind in _WRITING_OPERATORS or _asks_for_inplace(node)
     targets = [first(node) if writes_first else None, node.kwargs.get("out")]

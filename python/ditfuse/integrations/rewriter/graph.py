@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
-from ditfuse._core.dynamo_private import evaluate, expression_of, hint
+from ditfuse._core.dynamo_private import copy_source, evaluate, expression_of, hint
 from ditfuse.integrations.rewriter import calls
 from ditfuse.integrations.rewriter.effects import is_barrier, memory_of, written_by
 from ditfuse.integrations.rewriter.nodes import (
@@ -41,8 +41,11 @@ _PURE = (
     | {"add", "sub", "mul", "div", "neg", "pow", "square", "sqrt", "rsqrt", "reciprocal", "addcmul"}
     | {"mean", "sum", "var", "std", "var_mean", "std_mean", "norm", "normalize", "layer_norm"}
     | {"rms_norm", "silu", "gelu", "sigmoid", "tanh", "erf", "exp", "cos", "sin", "linear"}
-    | {"view_as_complex", "complex", "floordiv"}
+    | {"view_as_complex", "complex", "floordiv", "and_", "repeat_interleave", "broadcast_tensors"}
 )
+
+
+_MAY_COPY = {"reshape", "view", "flatten", "ravel", "contiguous"}
 
 
 class Graph:
@@ -52,6 +55,7 @@ class Graph:
         self.output = self.fx.output(self.fx.graph_copy(module.graph, copies))
         for original, node in copies.items():
             node.meta[ORIGINAL] = original
+            copy_source(original, node)
         self.inputs = [node for node in self.fx.nodes if node.op == "placeholder"]
         tensors = [value(node) for node in self.fx.nodes if is_tensor(node)]
         self.needs_gradients = any(tensor.grad_fn is not None for tensor in tensors)
@@ -193,8 +197,7 @@ class Graph:
             raise AssertionError(f"{value(new)} cannot stand for {value(old)}")
         order = axis_order(old)
         if order != axis_order(new):
-            # Strides decide whether a later `reshape` or `contiguous` copies, and a write shows it.
-            if any(write > old for write in self.writes):
+            if self._write_could_show_strides(old):
                 new = self.call(calls.in_order, new, order)
             else:
                 self.has_new_strides = True
@@ -204,6 +207,15 @@ class Graph:
         old.replace_all_uses_with(new)
         self._replacements[old] = new
         self.erase(old)
+
+    def _write_could_show_strides(self, changed: Node) -> bool:
+        """Strides decide whether `reshape` or `contiguous` copies, and a later write shows that."""
+        return bool(self.writes) and any(
+            write > node
+            for node in self.fx.nodes
+            if node > changed and name(node) in _MAY_COPY
+            for write in self.writers(node, *node.all_input_nodes)
+        )
 
     def current(self, node: Node) -> Node:
         """The node, or the one that has replaced it."""

@@ -152,6 +152,10 @@ def _sum_before(graph: Graph, norm: _Modulated, result: Node) -> Sum | None:
     return total if graph.delay_users(total.result, result, others) else None
 
 
+def _joins_weight(norm: _Modulated) -> bool:
+    return norm.bias is None and is_vector(norm.factor, norm.x)
+
+
 def _arguments(graph: Graph, norm: _Modulated) -> dict[str, Any]:
     columns = shape(norm.x)[-1:]
     weight, bias = (v and graph.reshape(source(v), columns) for v in (norm.weight, norm.bias))
@@ -164,6 +168,9 @@ def _arguments(graph: Graph, norm: _Modulated) -> dict[str, Any]:
     scale = None
     if norm.scale is not None:
         scale = graph.replay(norm.scale[1], norm.scale[0])
+    elif norm.factor is not None and _joins_weight(norm):
+        factor = graph.reshape(norm.factor, columns)
+        weight = factor if weight is None else graph.call(operator.mul, weight, factor)
     elif norm.factor is not None:
         scale = graph.call(operator.sub, graph.cast(norm.factor, torch.float32), 1)
     return {

@@ -16,6 +16,7 @@ from ditfuse.integrations.rewriter.graph import ORIGINAL, REPLACES, Graph
 from ditfuse.integrations.rewriter.heads import fuse_heads, pair_heads
 from ditfuse.integrations.rewriter.joins import join_in_place
 from ditfuse.integrations.rewriter.linears import avoid_input_copies
+from ditfuse.integrations.rewriter.masks import fuse_masks
 from ditfuse.integrations.rewriter.nodes import is_tensor, name, value
 from ditfuse.integrations.rewriter.norms import fuse_norms, use_rmsnorm
 from ditfuse.integrations.rewriter.residuals import fuse_gated_residuals
@@ -56,6 +57,7 @@ def rewrite(
     use_rmsnorm(graph)
     simplify.merge_duplicates(graph)
     if writes_in_place:
+        fuse_masks(graph)
         avoid_input_copies(graph)
         join_in_place(graph)
     pair_heads(graph)

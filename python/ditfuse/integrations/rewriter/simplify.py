@@ -12,12 +12,11 @@ from torch.fx.node import map_arg
 from ditfuse._core.dynamo_private import hint
 from ditfuse.integrations.rewriter import calls
 from ditfuse.integrations.rewriter.effects import memory_of
-from ditfuse.integrations.rewriter.graph import Graph, axis_order
+from ditfuse.integrations.rewriter.graph import Graph, axis_order, is_pure
 from ditfuse.integrations.rewriter.nodes import (
     CASTS,
     EXAMPLE,
     RESHAPES,
-    VIEWS,
     arguments,
     cast_input,
     dtype,
@@ -27,7 +26,6 @@ from ditfuse.integrations.rewriter.nodes import (
     is_tensor,
     name,
     rank,
-    same,
     same_sizes,
     shape,
     sliced_axis,
@@ -61,8 +59,10 @@ def simplify(graph: Graph) -> None:
     _remove_writes(graph)
     for node in graph.nodes():
         graph.insert_before(node)
-        step = _STEPS.get(name(node), _narrow_before_views)
-        step(graph, node)
+        if name(node) == "addcmul":
+            _expand_addcmul(graph, node)
+        else:
+            _narrow_before_views(graph, node)
     merge_duplicates(graph)
 
 
@@ -191,18 +191,6 @@ def _expand_addcmul(graph: Graph, node: Node) -> None:
         graph.replace(node, graph.call(operator.add, found[0], product))
 
 
-def _repeat_without_copying(graph: Graph, node: Node) -> None:
-    """Models build an attention mask of tokens by tokens by repeating one row."""
-    x = first(node)
-    if not (is_tensor(node) and is_tensor(x)) or rank(x) != rank(node):
-        return
-    broadcasts = all(same(a, 1) or same(a, b) for a, b in zip(shape(x), shape(node), strict=True))
-    readers = [r for u in node.users for r in (u.users if name(u) == "transpose" else [u])]
-    only_combined = all(name(reader) in ("and_", "or_") for reader in readers)
-    if broadcasts and only_combined and not graph.writers(x, node):
-        graph.replace(node, graph.call("expand", x, shape(node)))
-
-
 def _narrow_before_views(graph: Graph, node: Node) -> None:
     """Moves a cast next to the arithmetic whose result it rounds, so one kernel can do both."""
     x = cast_input(node)
@@ -214,19 +202,20 @@ def _narrow_before_views(graph: Graph, node: Node) -> None:
         graph.replace(node, graph.replay(path, graph.cast(start, dtype(node))))
 
 
-_STEPS = {"addcmul": _expand_addcmul, "repeat": _repeat_without_copying}
-
-
 def merge_duplicates(graph: Graph) -> None:
     """Models prepare the rotary tables once for q and again for k, and one launch needs one pair."""
-    shared = (VIEWS | CASTS | {"neg", "cos", "sin", "stack", "resolve_conj"}) - {"clone"}
+    # Across a change of the grad mode, equal values may still differ in their gradients.
+    if graph.needs_gradients and graph.has_barriers:
+        return
     seen: dict[str, Node] = {}
     for node in graph.nodes():
-        if name(node) not in shared or (graph.needs_gradients and graph.has_barriers):
+        if not (name(node) and is_pure(node)) or name(node) in ("clone", "empty_like"):
             continue
         if graph.is_output(node) or graph.writers(node, *node.all_input_nodes):
             continue
-        earlier = seen.setdefault(repr((name(node), node.args, node.kwargs)), node)
+        # Autocast can give equal calls different dtypes.
+        key = repr((name(node), node.args, node.kwargs, is_tensor(node) and dtype(node)))
+        earlier = seen.setdefault(key, node)
         if earlier is not node and earlier.users:
             node.replace_all_uses_with(earlier)
             graph.erase(node)
