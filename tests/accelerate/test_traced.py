@@ -287,7 +287,9 @@ def test_a_copy_is_fused_with_weights_of_its_own(models, captures, duplicate):
 def test_deleting_a_traced_model_frees_its_weights(device):
     model = ditfuse.accelerate(MyDiT(width=64, heads=2, depth=2).to(device))
     weights = [weakref.ref(weight) for weight in model.parameters()]
-    gc.collect()
+    with torch.no_grad():
+        model(*inputs_for(model))
+    gc.collect()  # A capture leaves garbage behind, but a later call does not.
     gc.disable()
     try:
         with torch.no_grad():
@@ -458,7 +460,8 @@ def split_the_tokens():
     torch._C._get_accelerator = lambda: torch.device("cpu")
     torch.accelerator.device_count = lambda: 1
     model, inputs = catalogue.build(LTX, size=1)
-    inputs |= {name: inputs[name][:, :8] for name in inputs if name.startswith("encoder")}
+    inputs["encoder_hidden_states"] = inputs["encoder_hidden_states"][:, :8]
+    inputs["encoder_attention_mask"] = None
     model.enable_parallelism(config=diffusers.ContextParallelConfig(ulysses_degree=2))
     expected = infer(model, inputs)
     assert_matches(infer(ditfuse.accelerate(model), inputs), expected)

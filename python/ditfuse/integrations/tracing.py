@@ -4,7 +4,6 @@ Blocks of one kind share their graphs. Dynamo's guards choose a graph at every c
 anything that it rests on changes: a size, a dtype, a setting, an adapter, a hook.
 """
 
-import gc
 import itertools
 import threading
 import warnings
@@ -202,8 +201,6 @@ def run(module: nn.Module, args: Arguments, kwargs: Keywords, declined: str | No
         result = kind.replay(module, args, kwargs)
         if result is _MISS:
             failure = kind.refusals.get(form) or kind.capture(module, args, kwargs)
-            # Dynamo leaves cycles behind, which hold the block and its inputs.
-            gc.collect(1)
             result = _MISS if failure else kind.replay(module, args, kwargs)
         if result is not _MISS:
             return result
