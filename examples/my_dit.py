@@ -37,9 +37,13 @@ class Block(nn.Module):
         q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
         attended = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
         x = x + gate * self.out(attended)
-        a, b = self.up(normalize(x) * (1 + mlp_scale) + mlp_shift).chunk(2, -1)
-        update: Tensor = self.down(F.silu(a) * b)
-        return x + mlp_gate * update
+        result: Tensor = x + mlp_gate * self.mlp(normalize(x) * (1 + mlp_scale) + mlp_shift)
+        return result
+
+    def mlp(self, x: Tensor) -> Tensor:
+        a, b = self.up(x).chunk(2, -1)
+        result: Tensor = self.down(F.silu(a) * b)
+        return result
 
 
 class MyDiT(nn.Module):

@@ -150,13 +150,14 @@ def test_whatever_changes_between_two_calls_takes_effect(models):
         agree(*models)
 
 
-@pytest.mark.parametrize("patched", ["block", "layer", "function"])
+@pytest.mark.parametrize("patched", ["block", "layer", "method", "function"])
 def test_a_patch_of_the_code_takes_effect(models, patched):
     agree(*models)
     forward = Block.forward
     patches = {
         "block": mock.patch.object(Block, "forward", lambda *args: 2 * forward(*args)),
         "layer": mock.patch.object(nn.Linear, "forward", lambda m, x: F.linear(x, m.weight)),
+        "method": mock.patch.object(Block, "mlp", lambda block, x: x),
         "function": mock.patch("examples.my_dit.rotate", lambda x, cos, sin: x),
     }
     with patches[patched]:
@@ -284,11 +285,12 @@ def test_a_copy_is_fused_with_weights_of_its_own(models, captures, duplicate):
     assert captures.call_count == 1
 
 
-def test_deleting_a_traced_model_frees_its_weights(device):
+def test_deleting_a_traced_model_frees_its_weights(device, captures):
     model = ditfuse.accelerate(MyDiT(width=64, heads=2, depth=2).to(device))
     weights = [weakref.ref(weight) for weight in model.parameters()]
     with torch.no_grad():
         model(*inputs_for(model))
+    captures.reset_mock()
     gc.collect()  # A capture leaves garbage behind, but a later call does not.
     gc.disable()
     try:

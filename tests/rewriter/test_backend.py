@@ -46,6 +46,60 @@ def test_gradients_with_symbolic_sizes(device, compiler, options):
             assert_matches(a, b)
 
 
+def test_a_write_under_no_grad_keeps_the_gradient(device, compiler):
+    def block(x, m):
+        y = F.layer_norm(x, (8,)) * (1 + m)
+        with torch.no_grad():
+            y += y.round() - y
+            gate = m.clone()
+        return x + gate * y
+
+    inputs = [x.requires_grad_() for x in torch.randn(2, 2, 5, 8, device=device)]
+    with launches() as ran:
+        got, expected = (
+            torch.autograd.grad(f(*inputs).square().sum(), inputs)
+            for f in (compiler(block, backend="ditfuse"), block)
+        )
+    assert ran
+    assert_matches(torch.stack(got), torch.stack(expected))
+
+
+def test_inputs_may_overlap_in_a_later_call(device, compiler):
+    def block(a, b, m):
+        normed = F.layer_norm(b, (8,))
+        a.mul_(a)
+        return normed * (1 + m)
+
+    a, b, m = (torch.randn(2, 5, 8, device=device) for _ in range(3))
+    compiled, c = compiler(block, backend="ditfuse"), b.clone()
+    compiled(a, b, m)
+    assert_matches(compiled(b, b[:], m), block(c, c[:], m))
+
+
+def test_equal_results_stay_separate_tensors(compiler):
+    def block(x):
+        return (
+            F.layer_norm(x, (8,)).view(-1),
+            (x * x.sigmoid()).view(-1),
+            (x * x.sigmoid()).view(2, -1),
+        )
+
+    _, a, b = compiler(block, backend="ditfuse")(torch.randn(2, 5, 8))
+    assert a.data_ptr() != b.data_ptr()
+
+
+def test_a_sandwich_norm_can_go_on_to_inductor(device, compiler):
+    def block(x, gate):
+        return x + gate * F.rms_norm(x.sin(), (8,))
+
+    x, gate = torch.randn(2, 5, 8, device=device), torch.randn(2, 1, 8, device=device)
+    compiled = compiler(block, backend="ditfuse", options={"then": "inductor"})
+    compiled(x, gate)
+    with launches() as ran:
+        assert_matches(compiled(x, gate), block(x, gate))
+    assert kernel_counts(ran) == {"norm": 1}
+
+
 def test_the_name_needs_no_import():
     script = """
 import sys, torch

@@ -138,6 +138,30 @@ def write_to_a_copy(x, m):
     return total, copy
 
 
+def write_through_a_dropout(x, m):
+    normed = norm(x)
+    F.dropout(x, training=False).add_(m)
+    return MODULATE(normed, m, m)
+
+
+def write_after_a_dropout(x, m):
+    update = F.dropout(MODULATE(norm(x), m, m), training=False)
+    update += x
+    return update
+
+
+def write_after_a_snapshot(x, m):
+    old = m.clone()
+    m.mul_(3)
+    return x + old * x.sin(), norm(x) * (1 + old) + old
+
+
+def write_to_a_snapshot(x, m):
+    gate = m.clone()
+    gate[..., :5] = 0
+    return x + gate * x.sin()
+
+
 def write_to_a_joined_tensor(x, m):
     joined = torch.cat([x, m], 1)
     joined[:, 0].zero_()
@@ -152,6 +176,10 @@ def write_to_a_joined_tensor(x, m):
         write_through_a_view,
         write_to_the_sum,
         write_to_a_copy,
+        write_through_a_dropout,
+        write_after_a_dropout,
+        write_after_a_snapshot,
+        write_to_a_snapshot,
         write_to_a_joined_tensor,
     ],
 )
@@ -252,6 +280,15 @@ def test_a_mask_of_tokens_by_tokens_is_built_eight_at_a_time(make, repeats):
     inputs = make(B, H, S, HEAD), make(HEAD), kept
     assert verify_rewritten(block, *inputs)
     assert not {"aten::repeat", "aten::bitwise_and"} & operators_run(block, *inputs)
+
+
+def test_a_mask_that_is_edited_stays_whole(make):
+    def block(x, kept):
+        keys = kept[:, None, None, :].repeat(1, 1, S, 1)
+        keys.masked_fill_(torch.eye(S, dtype=torch.bool, device=x.device), True)
+        return F.scaled_dot_product_attention(norm(x), x, x, keys & keys.transpose(2, 3))
+
+    assert verify_rewritten(block, make(B, H, S, HEAD), make(B, S) > 0)
 
 
 def test_our_own_rmsnorm_takes_a_modulation(make):

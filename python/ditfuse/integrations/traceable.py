@@ -23,9 +23,22 @@ _RECORDED = "it was called while something else was tracing or transforming it"
 
 def blocks_to_trace(model: nn.Module) -> set[nn.Module]:
     """The repeated blocks. A model without any is a stack of one block, or is a block itself."""
-    lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
-    single = {items[0] for items in lists if len(items) == 1 and is_composite(items[0])}
-    return repeated_blocks(model) or single or ({model} if is_composite(model) else set())
+    lists = [
+        (owner, [item for item in items if is_composite(item)])
+        for owner in model.modules()
+        for items in owner.children()
+        if isinstance(items, nn.ModuleList)
+    ]
+    blocks = repeated_blocks(model)
+    # A UNet often wraps each transformer block in a convolutional one, in a list of its own.
+    blocks |= {
+        item
+        for owner, items in lists
+        if owner is not model and is_convolutional(owner)
+        for item in items
+    }
+    single = {items[0] for _, items in lists if len(items) == 1}
+    return blocks or single or ({model} if is_composite(model) else set())
 
 
 def why_not_whole(module: nn.Module, blocks: set[nn.Module]) -> str | None:

@@ -27,7 +27,7 @@ from ditfuse.integrations.slots import stock_forward
 from ditfuse.integrations.traceable import input_obstacle, obstacle
 
 MAX_GRAPHS = 12
-"""For one kind of block. Each size of input after the first shares one, so few are needed."""
+"""For one kind of block. All sizes of input after the first share a graph, so few are needed."""
 
 _NOTHING_TO_FUSE = "it holds nothing that ditfuse fuses"
 _MISS = object()
@@ -35,7 +35,7 @@ _SCOPE = ("__name__", "__builtins__", "is_dynamo_compiling", "stock_forward", "_
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
-Forwards = frozenset[tuple[Any, Any]]
+Methods = frozenset[tuple[type, str, Any]]
 
 
 def _call_block(module: nn.Module, args: Arguments, kwargs: Keywords) -> Any:
@@ -60,8 +60,8 @@ class Kind:
 
     _numbers = itertools.count()
 
-    def __init__(self, cls: type, forwards: Forwards) -> None:
-        self._forwards = forwards
+    def __init__(self, cls: type, methods: Methods) -> None:
+        self._methods = methods
         # Dynamo keeps graphs with the code object, and the sizes it has seen under the code's name.
         # A copy of our own leaves those of the user's `torch.compile` alone.
         code = _call_block.__code__.replace(co_name=f"{cls.__name__}_{next(self._numbers)}")
@@ -73,8 +73,8 @@ class Kind:
 
     def is_current(self) -> bool:
         """Dynamo does not guard against a patch of a module's class."""
-        for cls, forward in self._forwards:  # noqa: SIM110, as a generator would double the cost
-            if cls.forward is not forward:
+        for cls, name, method in self._methods:  # noqa: SIM110, as a generator would double the cost
+            if getattr(cls, name, None) is not method:
                 return False
         return True
 
@@ -164,9 +164,15 @@ _KINDS: weakref.WeakValueDictionary[Hashable, Kind] = weakref.WeakValueDictionar
 def _kind_of(module: nn.Module, place: str | None) -> Kind:
     classes = tuple((type(m), type(getattr(m, "processor", None))) for m in module.modules())
     weights = tuple((tuple(p.shape), p.dtype, p.device) for p in module.parameters())
-    forwards = frozenset((type(m), type(m).forward) for m in module.modules())
-    key = place, classes, weights, forwards
-    return _KINDS.get(key) or _KINDS.setdefault(key, Kind(type(module), forwards))
+    methods = frozenset(entry for cls, _ in set(classes) for entry in _methods_of(cls))
+    key = place, classes, weights, methods
+    return _KINDS.get(key) or _KINDS.setdefault(key, Kind(type(module), methods))
+
+
+def _methods_of(cls: type) -> list[tuple[type, str, Any]]:
+    names = {name for base in cls.__mro__ if base is not nn.Module for name in vars(base)}
+    found = [(cls, name, getattr(cls, name, None)) for name in names if not name.startswith("__")]
+    return [entry for entry in found if isinstance(entry[2], FunctionType)]
 
 
 def _form_of_call(module: nn.Module, args: Arguments, kwargs: Keywords) -> Hashable:

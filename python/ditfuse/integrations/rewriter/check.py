@@ -63,7 +63,12 @@ def _run(
     # Tensors made in inference mode have no version counter to show a write.
     with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices):
         recorder = _Recorder(module, watched, confirms_writes=module is original)
-        recorder.run(*_copies(original, inputs))
+        copies = _copies(original, inputs)
+        recorder.run(*copies)
+        # What a graph writes into its inputs is a result too.
+        written = [x for x, given in zip(copies, inputs, strict=True) if x is not given]
+        samples = [_sample(x) for x in written if type(x) is Tensor]
+        recorder.samples[module.graph.output_node()] += samples
     return recorder.samples
 
 

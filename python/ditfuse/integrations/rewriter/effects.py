@@ -1,7 +1,9 @@
 """Finds the nodes that do more than return a value, which limit how far a read may move."""
 
 import inspect
+from collections.abc import Iterable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 from torch.fx import Node
@@ -12,7 +14,7 @@ from ditfuse._core.dynamo_private import (
     schemas_of,
     tree_leaves,
 )
-from ditfuse.integrations.rewriter.nodes import EXAMPLE, first, name
+from ditfuse.integrations.rewriter.nodes import EXAMPLE, arguments, first, is_tensor, name, value
 
 _WRITING_OPERATORS = {
     f"i{operator}"
@@ -21,11 +23,33 @@ _WRITING_OPERATORS = {
 # Python's keywords force an underscore on these, which write nothing.
 _KEYWORD_OPERATORS = {"and_", "or_", "not_", "is_"}
 
+_ALIASES: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
 
 def memory_of(node: Node) -> set[int]:
     """Identifies the storages that the node's result lies in."""
     tensors = [leaf for leaf in tree_leaves(node.meta.get(EXAMPLE)) if isinstance(leaf, Tensor)]
-    return {id(tensor.untyped_storage()) for tensor in tensors}
+    return {id(_storage(tensor)) for tensor in tensors}
+
+
+def _storage(tensor: Tensor) -> Any:
+    return _ALIASES.get(tensor.untyped_storage(), tensor.untyped_storage())
+
+
+def is_idle_dropout(node: Node) -> bool:
+    """Whether the node is a dropout that drops nothing, and so returns its very input."""
+    if "dropout" not in name(node) or not is_tensor(node) or not is_tensor(first(node)):
+        return False
+    found = arguments(node, "input", p=0.5, training=True, inplace=False, train=True)
+    return found is not None and (found[1] == 0 or False in (found[2], found[4]))
+
+
+def note_hidden_aliases(nodes: Iterable[Node]) -> None:
+    """Dynamo's example of an idle dropout has a storage of its own, unlike the real result."""
+    for node in filter(is_idle_dropout, nodes):
+        own, real = value(node).untyped_storage(), _storage(value(first(node)))
+        if own is not real:
+            _ALIASES[own] = real
 
 
 def written_by(node: Node) -> list[Node]:

@@ -5,14 +5,19 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
-from torch import SymInt, Tensor, fx
+from torch import SymInt, Tensor, fx, nn
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
 from ditfuse._core.dynamo_private import copy_source, evaluate, expression_of, hint
 from ditfuse.integrations.rewriter import calls
-from ditfuse.integrations.rewriter.effects import is_barrier, memory_of, written_by
+from ditfuse.integrations.rewriter.effects import (
+    is_barrier,
+    memory_of,
+    note_hidden_aliases,
+    written_by,
+)
 from ditfuse.integrations.rewriter.nodes import (
     CASTS,
     EXAMPLE,
@@ -50,6 +55,8 @@ _MAY_COPY = {"reshape", "view", "flatten", "ravel", "contiguous"}
 
 class Graph:
     def __init__(self, module: fx.GraphModule) -> None:
+        note_hidden_aliases(module.graph.nodes)
+        self._module = module
         self.fx = fx.Graph()
         copies: dict[Node, Node] = {}
         self.output = self.fx.output(self.fx.graph_copy(module.graph, copies))
@@ -65,8 +72,16 @@ class Graph:
             for node in self.fx.nodes
             if (memory := set().union(*map(memory_of, written_by(node))))
         }
+        # In a later call the inputs may overlap, and no guard would notice.
+        shared = [
+            node for node in self.inputs if not isinstance(node.meta.get(EXAMPLE), nn.Parameter)
+        ]
+        given = set().union(*map(memory_of, shared))
+        for written in self.writes.values():
+            written |= given if written & given else set()
         self._barriers = [node for node in self.fx.nodes if is_barrier(node)]
         self.has_barriers = bool(self._barriers)
+        self.changes_grad_mode = self.needs_gradients and self.has_barriers
         self._fake_mode: Any = tensors[0].fake_mode if tensors else None  # type: ignore[attr-defined]
         self._sizes: dict[Any, Node] = {}
         self._replacements: dict[Node, Node] = {}
@@ -89,6 +104,17 @@ class Graph:
         function = getattr(Tensor, target) if isinstance(target, str) else target
         with self._fake_mode, torch.no_grad():
             node.meta[EXAMPLE] = function(*examples, **keywords)
+        return node
+
+    def constant(self, number: float, device: torch.device) -> Node:
+        """A float32 tensor of one element, which is made once and kept with the graph."""
+        key = f"ditfuse_constant_{len(list(self._module.buffers()))}"
+        with torch.inference_mode(False):
+            tensor = torch.full((1,), number, dtype=torch.float32, device=device)
+        self._module.register_buffer(key, tensor)
+        with self.fx.inserting_before(self._cursor):
+            node = self.fx.create_node("get_attr", key)
+        node.meta[EXAMPLE] = self._fake_mode.from_tensor(tensor, static_shapes=True)
         return node
 
     def item(self, node: Node, index: Any) -> Node:
@@ -139,7 +165,9 @@ class Graph:
         return [write for write, written in self.writes.items() if memory & written]
 
     def is_output(self, node: Node) -> bool:
-        return any(memory_of(node) & memory_of(result) for result in self.output.all_input_nodes)
+        # The example of a view still has the storage of the node that its base replaced.
+        bases = [self.view_path(result, VIEWS)[0] for result in self.output.all_input_nodes]
+        return any(memory_of(node) & memory_of(n) for n in (*bases, *self.output.all_input_nodes))
 
     def can_replace(
         self, result: Node, operands: Collection[Any], own_writes: Collection[Node] = ()
@@ -248,7 +276,9 @@ class Graph:
         """Applies a path of views to another tensor. Casts are left out."""
         for step in path:
             if name(step) not in CASTS:
-                start = self.call(step.target, start, *step.args[1:], **step.kwargs)
+                # The other tensor's strides may not allow a `view`.
+                target = "reshape" if name(step) == "view" else step.target
+                start = self.call(target, start, *step.args[1:], **step.kwargs)
         return start
 
 

@@ -36,6 +36,7 @@ def join_in_place(graph: Graph) -> None:
         are_streams = axis == 1 and [part.op for part in parts] == ["placeholder"] * 2
         if are_streams and not graph.is_output(node) and not graph.writes:
             node.target, node.args, node.kwargs = join_tokens, tuple(parts), {}
+            graph.has_new_strides = True
 
 
 def _producer(part: Node, axis: int) -> Node | None:

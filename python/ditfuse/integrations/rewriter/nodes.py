@@ -17,6 +17,10 @@ from ditfuse._core.dynamo_private import FakeTensor, expression_of
 
 EXAMPLE = "example_value"
 """The key of `Node.meta` under which Dynamo keeps a node's fake result."""
+SNAPSHOT = "ditfuse_snapshot"
+"""The key of `Node.meta` that marks a cast which does not stay equal to its input."""
+UNROUNDED = "ditfuse_unrounded"
+"""The key of `Node.meta` that marks a product which the original kept in float32."""
 
 KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -153,6 +157,8 @@ def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
 def cast_input(node: Any) -> Node | None:
     """The input of a node that only changes a float tensor's dtype or its strides."""
     if name(node) not in CASTS or not is_tensor(node) or not is_tensor(x := first(node)):
+        return None
+    if node.meta.get(SNAPSHOT):
         return None
     floats = (*KERNEL_DTYPES, torch.float64)
     is_cast = dtype(node) in floats and dtype(x) in floats

@@ -152,10 +152,6 @@ def _sum_before(graph: Graph, norm: _Modulated, result: Node) -> Sum | None:
     return total if graph.delay_users(total.result, result, others) else None
 
 
-def _joins_weight(norm: _Modulated) -> bool:
-    return norm.bias is None and is_vector(norm.factor, norm.x)
-
-
 def _arguments(graph: Graph, norm: _Modulated) -> dict[str, Any]:
     columns = shape(norm.x)[-1:]
     weight, bias = (v and graph.reshape(source(v), columns) for v in (norm.weight, norm.bias))
@@ -165,18 +161,19 @@ def _arguments(graph: Graph, norm: _Modulated) -> dict[str, Any]:
             weight = graph.call(torch.full, columns, norm.gain, **settings)
         else:
             weight = graph.call(operator.mul, graph.cast(weight, torch.float32), norm.gain)
-    scale = None
-    if norm.scale is not None:
-        scale = graph.replay(norm.scale[1], norm.scale[0])
-    elif norm.factor is not None and _joins_weight(norm):
-        factor = graph.reshape(norm.factor, columns)
-        weight = factor if weight is None else graph.call(operator.mul, weight, factor)
-    elif norm.factor is not None:
-        scale = graph.call(operator.sub, graph.cast(norm.factor, torch.float32), 1)
+    scale = graph.replay(norm.scale[1], norm.scale[0]) if norm.scale else None
+    scales = modulation.as_arguments(graph, "scale", scale, norm.x)
+    if norm.factor is not None and norm.scale is None:
+        # The kernel adds the two in float32, so that no other launch has to subtract.
+        minus_one = graph.constant(-1.0, value(norm.x).device)
+        scales = {
+            "scale": graph.with_rank(source(norm.factor), rank(norm.x)),
+            "scale_table": minus_one,
+        }
     return {
         "weight": weight,
         "bias": bias,
-        **modulation.as_arguments(graph, "scale", scale, norm.x),
+        **scales,
         **modulation.as_arguments(graph, "shift", norm.shift, norm.x),
         "norm_type": "layer" if norm.centered else "rms",
         "eps": norm.eps,

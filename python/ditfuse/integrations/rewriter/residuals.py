@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch.fx import Node
 
 from ditfuse.integrations.rewriter import modulation
 from ditfuse.integrations.rewriter.graph import Graph, suits_kernels
 from ditfuse.integrations.rewriter.nodes import (
+    UNROUNDED,
     after_narrowing,
     broadcasts_to,
     cast_input,
@@ -94,7 +96,8 @@ def fuse_gated_residuals(graph: Graph) -> None:
         gates = modulation.as_arguments(graph, "gate", found.gate, found.result)
         # This op rounds the product to its factors' dtype, which must stay what it was.
         key = "gate_table" if "gate_table" in gates else "gate"
-        if dtype(update) != dtype(found.product):
-            gates[key] = graph.cast(gates[key], dtype(found.product))  # type: ignore[arg-type]
+        wanted = torch.float32 if UNROUNDED in found.product.meta else dtype(found.product)
+        if dtype(update) != wanted:
+            gates[key] = graph.cast(gates[key], wanted)  # type: ignore[arg-type]
         new = graph.call(residual_gate_add, residual=residual, update=update, **gates)
         graph.replace(found.result, new)

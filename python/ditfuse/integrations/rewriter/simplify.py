@@ -11,12 +11,14 @@ from torch.fx.node import map_arg
 
 from ditfuse._core.dynamo_private import hint
 from ditfuse.integrations.rewriter import calls
-from ditfuse.integrations.rewriter.effects import memory_of
+from ditfuse.integrations.rewriter.effects import is_idle_dropout, memory_of
 from ditfuse.integrations.rewriter.graph import Graph, axis_order, is_pure
 from ditfuse.integrations.rewriter.nodes import (
     CASTS,
     EXAMPLE,
     RESHAPES,
+    SNAPSHOT,
+    UNROUNDED,
     arguments,
     cast_input,
     dtype,
@@ -57,6 +59,7 @@ def simplify(graph: Graph) -> None:
     for node in graph.nodes():
         _skip_if_identity(graph, node)
     _remove_writes(graph)
+    _mark_snapshots(graph)
     for node in graph.nodes():
         graph.insert_before(node)
         if name(node) == "addcmul":
@@ -100,15 +103,27 @@ def _skip_if_identity(graph: Graph, node: Node) -> None:
     x = first(node)
     if not (is_tensor(node) and is_tensor(x)) or node in graph.writes:
         return
-    if name(node) == "dropout":
-        found = arguments(node, "input", p=0.5, training=True, inplace=False)
-        is_identity = found is not None and (found[1] == 0 or found[2] is False)
-    else:
-        is_cast = name(node) in CASTS - {"contiguous"} and "memory_format" not in node.kwargs
-        is_identity = is_cast and memory_of(node) == memory_of(x)
-    if is_identity:
+    is_cast = name(node) in CASTS - {"contiguous"} and "memory_format" not in node.kwargs
+    if is_idle_dropout(node) or (is_cast and memory_of(node) == memory_of(x)):
+        for other in _same_tensor(graph, node):
+            other.meta[EXAMPLE] = value(x)
         node.replace_all_uses_with(x)
         graph.erase(node)
+
+
+def _same_tensor(graph: Graph, node: Node) -> list[Node]:
+    """Nodes that return the very same tensor, as `x` and `x.add_(y)` do, share one example."""
+    return [other for other in graph.fx.nodes if other.meta.get(EXAMPLE) is value(node)]
+
+
+def _mark_snapshots(graph: Graph) -> None:
+    """Keeps the passes from looking through a copy that is, or whose input is, changed later."""
+    for node in graph.nodes():
+        if (x := cast_input(node)) is not None:
+            is_detached = (
+                graph.needs_gradients and value(x).requires_grad > value(node).requires_grad
+            )
+            node.meta[SNAPSHOT] = is_detached or any(w > node for w in graph.writers(node, x))
 
 
 def _remove_writes(graph: Graph) -> None:
@@ -117,10 +132,15 @@ def _remove_writes(graph: Graph) -> None:
     for memory in {frozenset(written) for written in graph.writes.values()}:
         writes = [node for node, written in graph.writes.items() if written & memory]
         aliases = [node for node in graph.fx.nodes if memory_of(node) & memory]
-        removable = not memory & inputs and all(
-            _is_unobserved(write, aliases)
-            and (name(write) in _OUT_OF_PLACE or (len(writes) == 1 and _stored_range(write)))
-            for write in writes
+        # Under `no_grad` a write keeps the tensor's gradient, where a new tensor would have none.
+        removable = (
+            not memory & inputs
+            and not graph.changes_grad_mode
+            and all(
+                _is_unobserved(write, aliases)
+                and (name(write) in _OUT_OF_PLACE or (len(writes) == 1 and _stored_range(write)))
+                for write in writes
+            )
         )
         for write in writes:
             if removable or name(write) == "setitem":
@@ -173,10 +193,9 @@ def _redirect_later_reads(graph: Graph, write: Node, removes: bool) -> None:
         new = graph.cast(new, dtype(target))
     if removes:
         graph.has_new_strides |= axis_order(new) != axis_order(target)
-        # Later writes to this tensor find it by its example.
+        # The new node stands for the same tensor in any later write; see `_same_tensor`.
         new.meta[EXAMPLE] = value(target)
-    names = [node for node in graph.fx.nodes if node.meta.get(EXAMPLE) is value(target)]
-    for old in (node for node in names if node < new):
+    for old in (node for node in _same_tensor(graph, target) if node < new):
         old.replace_all_uses_with(new, lambda user: user > new)
     if removes:
         graph.erase(write)
@@ -188,6 +207,7 @@ def _expand_addcmul(graph: Graph, node: Node) -> None:
     found = arguments(node, "input", "tensor1", "tensor2")
     if found and all(map(is_float, [node, *found])) and not graph.writers(node):
         product = graph.call(operator.mul, *found[1:])
+        product.meta[UNROUNDED] = True
         graph.replace(node, graph.call(operator.add, found[0], product))
 
 
@@ -205,7 +225,7 @@ def _narrow_before_views(graph: Graph, node: Node) -> None:
 def merge_duplicates(graph: Graph) -> None:
     """Models prepare the rotary tables once for q and again for k, and one launch needs one pair."""
     # Across a change of the grad mode, equal values may still differ in their gradients.
-    if graph.needs_gradients and graph.has_barriers:
+    if graph.changes_grad_mode:
         return
     seen: dict[str, Node] = {}
     for node in graph.nodes():
