@@ -53,22 +53,22 @@ def page(results, device):
             transformers[name] = transformers.get(name, True) and found.is_fully_fused
     difference = max(found.difference for found in results.values())
     ratios = sorted(found.error_ratio for found in results.values())
+    fused, median = sum(transformers.values()), ratios[len(ratios) // 2]
     text = f"""# What is fused in each model
 
-`cd tests && python -m checks.coverage` writes this page. It runs a small form of every denoiser in
-diffusers {diffusers.__version__}, with random weights, stock and accelerated. This run was on {device},
-with PyTorch {torch.__version__}.
+`cd tests && python -m checks.coverage` writes this page. It runs a small form of every denoiser
+in diffusers {diffusers.__version__}, with random weights, stock and accelerated. This run was on
+{device}, with PyTorch {torch.__version__}.
 
-**{sum(transformers.values())} of {len(transformers)} transformers** have every norm, modulation and \
-gated residual of their blocks fused,
-in float32 and in bfloat16. In float32 no model differs from stock by more than {difference:.0e} of the
-result's norm, where {FLOAT32_BOUND:.0e} is allowed. In bfloat16 the error against float32 is typically
-{ratios[len(ratios) // 2]:.2f} times stock's and at most {ratios[-1]:.2f} times, where {BFLOAT16_BOUND} \
-is allowed.
+**{fused} of {len(transformers)} transformers** have every norm, modulation and gated residual of
+their blocks fused, in float32 and in bfloat16. In float32 no model differs from stock by more
+than {difference:.0e} of the result's norm, where {FLOAT32_BOUND:.0e} is allowed. In bfloat16 the
+error against float32 is typically {median:.2f} times stock's and at most {ratios[-1]:.2f} times,
+where {BFLOAT16_BOUND} is allowed.
 
-The numbers count the launches of one bfloat16 call. A norm's launch includes its modulation, and often
-the residual before it. "Left" is what the profiler still finds PyTorch doing inside the blocks: norms,
-and products of two tensors that are as large as the residual stream.
+The numbers count the launches of one bfloat16 call. A norm's launch includes its modulation, and
+often the residual before it. "Left" is what the profiler still finds PyTorch doing inside the
+blocks: norms, and products of two tensors that are as large as the residual stream.
 """
     header = ["Model", *COLUMNS, "Left"]
     for group, title in GROUPS.items():

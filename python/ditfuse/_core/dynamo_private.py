@@ -17,12 +17,13 @@ from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, get_eval_fr
 from torch._dynamo.convert_frame import compile_lock
 from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-AUTOCAST_SWITCHES = (torch.amp._enter_autocast, torch.amp._exit_autocast)
+AUTOCAST_SWITCHES = (_enter_autocast, _exit_autocast)
 
 compiler_callback = get_eval_frame_callback
 """Returns None unless the calling code runs inside a `torch.compile`."""

@@ -23,11 +23,11 @@ _NOT_TRACED = "it has no hand-written forward, and `accelerate` has not been ask
 
 
 def accelerate(model_or_pipeline: Target, *, trace: bool = True) -> Target:
-    """Gives the modules of a model or a pipeline fused forwards, in place, and returns the argument.
+    """Gives a model's or a pipeline's modules fused forwards, in place, and returns the argument.
 
-    A block with no hand-written forward is traced and rewritten at its first call, unless `trace` is
-    false. Classes, weights, hooks and attention processors stay as they are. Each call checks that
-    fusing is still safe, and otherwise runs the stock code; `explain` says where and why.
+    A block with no hand-written forward is traced and rewritten at its first call, unless `trace`
+    is false. Classes, weights, hooks and attention processors stay as they are. Each call checks
+    that fusing is still safe, and otherwise runs the stock code; `explain` says where and why.
     """
     models = models_of("accelerate", model_or_pipeline)
     places = _places_to_trace(models) if trace else {}
@@ -42,7 +42,7 @@ def accelerate(model_or_pipeline: Target, *, trace: bool = True) -> Target:
         if fusion is None and place is None:
             slots.uninstall(module)
             continue
-        chosen = fusion or traceable.traced_fusion(type(module))
+        chosen = fusion or traceable.traced_fusion(type(module))  # type: ignore[arg-type]
         if not (mark and mark.fusion is chosen and slots.reaches_ours(module, mark)):
             mark = slots.install(module, chosen)
         mark.place, mark.outcome = place, None

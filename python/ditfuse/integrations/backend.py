@@ -13,7 +13,7 @@ from ditfuse.integrations.rewriter.rewrite import rewrite
 def backend(
     graph: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None
 ) -> Any:
-    """Rewrites the graph into ditfuse's ops. The option "then" names a backend to run after that."""
+    """Rewrites the graph into ditfuse's ops. The option "then" names a backend to run next."""
     options = dict(options or {})
     then = options.pop("then", None)
     if options:

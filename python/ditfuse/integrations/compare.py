@@ -46,11 +46,11 @@ class Comparison:
     def __repr__(self) -> str:
         ratio = self.stock_ms / self.fused_ms
         lines = [
-            f"Time: {self.stock_ms:.1f} ms stock, {self.fused_ms:.1f} ms accelerated ({ratio:.2f}×)",
+            f"Time: {self.stock_ms:.1f} ms stock, {self.fused_ms:.1f} ms fused ({ratio:.2f}×)",
             f"Difference: {self.difference:.1e} of the result's norm",
         ]
         if self.stock_peak_mb is not None:
-            peaks = f"{self.stock_peak_mb:.0f} MB stock, {self.fused_peak_mb:.0f} MB accelerated"
+            peaks = f"{self.stock_peak_mb:.0f} MB stock, {self.fused_peak_mb:.0f} MB fused"
             lines.append(f"Peak memory: {peaks}")
         lines.append("The remaining time goes to:")
         lines += [f"{time:10.1f} ms  {what}" for what, time in self.remaining_ms.items()]
@@ -185,7 +185,7 @@ def _remaining(call: Callable[[], Any], fused: _Run) -> dict[str, float]:
 def _advice(stock: _Run, remaining: Mapping[str, float], report: Report) -> Iterator[str]:
     share = {what: time / sum(remaining.values()) for what, time in remaining.items()}
     if not stock.repeats_itself:
-        yield "Two stock calls differ, so the difference means little. Seed any generator in the call."
+        yield "Two stock calls differ, so the difference is moot. Seed any generator in the call."
     if report.stock:
         example = report.stock[0]
         yield (
@@ -195,5 +195,5 @@ def _advice(stock: _Run, remaining: Mapping[str, float], report: Report) -> Iter
     if share[_HOST] > 0.2:
         yield "The call waits for Python. A larger batch, or a CUDA graph of the step, hides that."
     if share[_OTHER] > 0.15:
-        yield 'torch.compile(backend="ditfuse", options={"then": "inductor"}) fuses other kernels too.'
+        yield 'torch.compile(backend="ditfuse", options={"then": "inductor"}) fuses the others.'
     yield "Products and attention are PyTorch's: try another attention backend, or fewer bits."

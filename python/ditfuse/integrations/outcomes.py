@@ -1,4 +1,4 @@
-"""What a module's last call did, which `explain` reports. A string is a reason for running stock."""
+"""What a module's last call did, for `explain`. A string is a reason for running stock."""
 
 import threading
 from collections import Counter
@@ -47,5 +47,5 @@ capture_state = _CaptureState()
 
 @constant_while_tracing
 def is_capturing() -> bool:
-    """Whether Dynamo is tracing for the rewriter, which does best on the stock code of every layer."""
+    """Whether Dynamo is tracing for the rewriter, which wants every layer's stock code."""
     return capture_state.is_on

@@ -8,7 +8,7 @@ import itertools
 import threading
 import warnings
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
 
@@ -68,7 +68,7 @@ class Kind:
         scope = {name: globals()[name] for name in _SCOPE}
         self._function = FunctionType(code, scope)
         self._run_graph = dynamo_private.without_capturing(self._function)
-        self.refusals: dict[Hashable, str] = {}
+        self.refusals: dict[object, str] = {}
         self._first_sizes: list[Any] | None = None
 
     def is_current(self) -> bool:
@@ -158,7 +158,7 @@ def _describe(error: Exception) -> str:
     return f"{stage} ({type(cause).__name__}: {line})"
 
 
-_KINDS: weakref.WeakValueDictionary[Hashable, Kind] = weakref.WeakValueDictionary()
+_KINDS: weakref.WeakValueDictionary[object, Kind] = weakref.WeakValueDictionary()
 
 
 def _kind_of(module: nn.Module, place: str | None) -> Kind:
@@ -175,7 +175,7 @@ def _methods_of(cls: type) -> list[tuple[type, str, Any]]:
     return [entry for entry in found if isinstance(entry[2], FunctionType)]
 
 
-def _form_of_call(module: nn.Module, args: Arguments, kwargs: Keywords) -> Hashable:
+def _form_of_call(module: nn.Module, args: Arguments, kwargs: Keywords) -> object:
     """What decides whether a call can be traced. Its sizes seldom do."""
     forms = tuple(
         (x.dtype, x.device) if isinstance(x, Tensor) else type(x) for x in (*args, *kwargs.values())

@@ -1,10 +1,12 @@
 """The functions that a rewritten graph calls, beside the ops themselves."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ditfuse._core.torch_private import is_recording
 from ditfuse.integrations import products
 from ditfuse.ops.activation import gelu, gelu_mul, silu_mul
 from ditfuse.ops.norm import fused_norm_scale_shift, fused_scale_residual_norm_scale_shift, rmsnorm
@@ -28,6 +30,17 @@ def joined(whole: Tensor, *parts: Tensor) -> Tensor:
 def in_order(x: Tensor, order: list[int]) -> Tensor:
     """x, with its axes in this order in memory."""
     return x.permute(order).contiguous().permute([order.index(axis) for axis in range(x.dim())])
+
+
+def minus_one(device: torch.device) -> Tensor:
+    """A constant that eager calls share, to save a launch. A recorded graph makes its own."""
+    return _minus_one.__wrapped__(device) if is_recording() else _minus_one(device)
+
+
+@functools.cache
+def _minus_one(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # Training may have to save it later.
+        return torch.full((1,), -1.0, dtype=torch.float32, device=device)
 
 
 def outer_and(queries: Tensor, keys: Tensor) -> Tensor:

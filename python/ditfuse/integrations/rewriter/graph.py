@@ -56,7 +56,6 @@ _MAY_COPY = {"reshape", "view", "flatten", "ravel", "contiguous"}
 class Graph:
     def __init__(self, module: fx.GraphModule) -> None:
         note_hidden_aliases(module.graph.nodes)
-        self._module = module
         self.fx = fx.Graph()
         copies: dict[Node, Node] = {}
         self.output = self.fx.output(self.fx.graph_copy(module.graph, copies))
@@ -96,7 +95,7 @@ class Graph:
 
     def call(self, target: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Node:
         """Adds a call of a function, or of a method by name. Arguments may be symbolic sizes."""
-        args, kwargs = map_aggregate((args, kwargs), self.size)  # type: ignore[assignment]
+        args, kwargs = map_aggregate((args, kwargs), self.size)
         with self.fx.inserting_before(self._cursor):
             kind = "call_method" if isinstance(target, str) else "call_function"
             node = self.fx.create_node(kind, target, args, kwargs)
@@ -104,17 +103,6 @@ class Graph:
         function = getattr(Tensor, target) if isinstance(target, str) else target
         with self._fake_mode, torch.no_grad():
             node.meta[EXAMPLE] = function(*examples, **keywords)
-        return node
-
-    def constant(self, number: float, device: torch.device) -> Node:
-        """A float32 tensor of one element, which is made once and kept with the graph."""
-        key = f"ditfuse_constant_{len(list(self._module.buffers()))}"
-        with torch.inference_mode(False):
-            tensor = torch.full((1,), number, dtype=torch.float32, device=device)
-        self._module.register_buffer(key, tensor)
-        with self.fx.inserting_before(self._cursor):
-            node = self.fx.create_node("get_attr", key)
-        node.meta[EXAMPLE] = self._fake_mode.from_tensor(tensor, static_shapes=True)
         return node
 
     def item(self, node: Node, index: Any) -> Node:

@@ -72,7 +72,7 @@ def _join(
             written.append(part)
         else:
             pair = list(producer.kwargs.get("out", (None, None)))  # type: ignore[arg-type]
-            pair[part.args[1]] = target  # type: ignore[call-overload]
+            pair[part.args[1]] = target  # type: ignore[index]
             producer.update_kwarg("out", tuple(pair))
             written.append(part)
     graph.insert_before(node)

@@ -215,7 +215,8 @@ def sliced(node: Any) -> tuple[Node, int, slice] | None:
     """The tensor, axis and range of a node that is a slice or one result of a `split`."""
     if name(node) != "getitem" or not is_tensor(node):
         return None
-    whole, index = node.args
+    whole: Any = node.args[0]
+    index = node.args[1]
     if is_tensor(whole):
         found = sliced_axis(index, rank(whole))
         return (whole, *found) if found else None

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ditfuse.integrations.rewriter import modulation
+from ditfuse.integrations.rewriter import calls, modulation
 from ditfuse.integrations.rewriter.graph import Graph, suits_kernels
 from ditfuse.integrations.rewriter.nodes import (
     broadcasts_to,
@@ -165,7 +165,7 @@ def _arguments(graph: Graph, norm: _Modulated) -> dict[str, Any]:
     scales = modulation.as_arguments(graph, "scale", scale, norm.x)
     if norm.factor is not None and norm.scale is None:
         # The kernel adds the two in float32, so that no other launch has to subtract.
-        minus_one = graph.constant(-1.0, value(norm.x).device)
+        minus_one = graph.call(calls.minus_one, value(norm.x).device)
         scales = {
             "scale": graph.with_rank(source(norm.factor), rank(norm.x)),
             "scale_table": minus_one,

@@ -142,7 +142,8 @@ def _keeps_leading_axes(node: Node, x: Node) -> bool:
 
 
 def _needed_for(end: Node, reached: list[Node]) -> list[Node]:
-    needed, memory = {end}, set()
+    needed = {end}
+    memory: set[int] = set()
     for node in reversed(reached):
         if node in needed or any(memory_of(target) & memory for target in written_by(node)):
             needed.update([node, *node.all_input_nodes])

@@ -223,7 +223,7 @@ def _narrow_before_views(graph: Graph, node: Node) -> None:
 
 
 def merge_duplicates(graph: Graph) -> None:
-    """Models prepare the rotary tables once for q and again for k, and one launch needs one pair."""
+    """Models prepare the rotary tables for q and again for k, but one launch needs one pair."""
     # Across a change of the grad mode, equal values may still differ in their gradients.
     if graph.changes_grad_mode:
         return

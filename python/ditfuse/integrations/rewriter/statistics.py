@@ -105,10 +105,16 @@ def _from_call(node: Node) -> Normalized | None:
         x, axes, weight, eps = found
         eps = torch.finfo(torch.float32).eps if eps is None else eps
     elif node.target is torch.ops.ditfuse.rmsnorm.default:
-        x, weight, eps = arguments(node, "input", weight=None, eps=1e-6) or (None,) * 3
+        found = arguments(node, "input", weight=None, eps=1e-6)
+        if found is None:
+            return None
+        x, weight, eps = found
         axes = [-1]
     elif kind == "normalize":
-        x, p, axis, eps = arguments(node, "input", p=2.0, dim=1, eps=1e-12) or (None,) * 4
+        found = arguments(node, "input", p=2.0, dim=1, eps=1e-12)
+        if found is None:
+            return None
+        x, p, axis, eps = found
         fits = is_float(x) and p == 2 and _is_last(axis, x) and is_number(eps)
         if not fits or eps > _NORMALIZE_EPS or not (columns := width(x)):
             return None
@@ -214,7 +220,7 @@ def _moment(node: Any, result: Node) -> _Moment | None:
 def _with_number(node: Node, result: Node) -> _Moment | None:
     for position in (0, 1):
         inner = _moment(node.args[position], result)
-        number = inner and _number(node.args[1 - position])
+        number = _number(node.args[1 - position]) if inner else None
         if inner is None or number is None or number < 0:
             continue
         if name(node) == "add":
@@ -233,7 +239,8 @@ def _reduction(node: Node) -> _Moment | None:
     kind = name(node)
     if kind in ("var", "var_mean", "std", "std_mean"):
         x = _deviation_input(node)
-        return x and _Moment(_rows(x)[0], True, power=1.0 if kind.startswith("var") else 0.5)
+        power = 1.0 if kind.startswith("var") else 0.5
+        return None if x is None else _Moment(_rows(x)[0], True, power=power)
     if kind == "norm":
         # `Tensor.norm` and `linalg.vector_norm` name the order differently.
         found = arguments(node, "input", p=2, dim=None, keepdim=False, ord=2)
