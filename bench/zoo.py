@@ -59,7 +59,7 @@ def cast(model: Any, dtype: torch.dtype) -> Any:
 
 def cast_inputs(inputs: Inputs, dtype: torch.dtype) -> Inputs:
     """Casts the activations. Timesteps, positions and masks keep their dtypes."""
-    activations = re.compile("hidden_states|pooled_projections|image_embeds|cap_feats|^x$")
+    activations = re.compile("hidden_states(?!_mask)|pooled_projections|image_embeds|cap_feats|^x$")
     return {
         name: tree_map(lambda x: x.to(dtype), given) if activations.search(name) else given
         for name, given in inputs.items()

@@ -272,7 +272,7 @@ def test_a_mask_of_tokens_by_tokens_is_built_eight_at_a_time(make, repeats):
         keys = kept[:, None, None, :]
         keys = keys.repeat(1, 1, S, 1) if repeats else keys
         q = F.rms_norm(x, (HEAD,), w, 1e-6)
-        attended = F.scaled_dot_product_attention(q, q, x, keys & keys.transpose(2, 3))
+        attended = F.scaled_dot_product_attention(q, q, x, (keys & keys.transpose(2, 3)).bool())
         # What a row with no key gives depends on the backend.
         return attended[:, :, :7]
 

@@ -48,6 +48,8 @@ _OUT_OF_PLACE: dict[str, Any] = {
     "sqrt_": torch.sqrt,
     "silu": F.silu,
 }
+# Whether `contiguous` copies depends on strides, which the passes may change.
+_MAY_BE_IDLE = CASTS - {"contiguous"} | {"bool"}
 
 
 def simplify(graph: Graph) -> None:
@@ -103,7 +105,7 @@ def _skip_if_identity(graph: Graph, node: Node) -> None:
     x = first(node)
     if not (is_tensor(node) and is_tensor(x)) or node in graph.writes:
         return
-    is_cast = name(node) in CASTS - {"contiguous"} and "memory_format" not in node.kwargs
+    is_cast = name(node) in _MAY_BE_IDLE and "memory_format" not in node.kwargs
     if is_idle_dropout(node) or (is_cast and memory_of(node) == memory_of(x)):
         for other in _same_tensor(graph, node):
             other.meta[EXAMPLE] = value(x)
