@@ -40,7 +40,11 @@ def row(key, found):
     counts = [sum(found.kernels[name] for name in names) or "" for names in COLUMNS.values()]
     left = ", ".join(f"{count} × {kind}" for kind, count in sorted(found.left.items()))
     reasons = [re.sub(r" \(.*", "", reason) for reason in found.reasons if found.left]
-    reasons = [reason.partition(",")[0] for reason in reasons if not reason.startswith("it holds")]
+    reasons = [
+        reason.partition(", and")[0]
+        for reason in reasons
+        if not reason.startswith(("it holds", "its processor"))
+    ]
     cells = [key, *counts, "; ".join(filter(None, [left, *dict.fromkeys(reasons)]))]
     return "| " + " | ".join(map(str, cells)) + " |"
 

@@ -29,14 +29,16 @@ def blocks_to_trace(model: nn.Module) -> set[nn.Module]:
         for items in owner.children()
         if isinstance(items, nn.ModuleList)
     ]
-    blocks = repeated_blocks(model)
     # A UNet often wraps each transformer block in a convolutional one, in a list of its own.
-    blocks |= {
+    wrapped = {
         item
         for owner, items in lists
         if owner is not model and is_convolutional(owner)
         for item in items
+        if not is_convolutional(item)
     }
+    parts = {part for block in wrapped for child in block.children() for part in child.modules()}
+    blocks = (repeated_blocks(model) | wrapped) - parts
     single = {items[0] for _, items in lists if len(items) == 1}
     return blocks or single or ({model} if is_composite(model) else set())
 
