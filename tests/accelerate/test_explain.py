@@ -90,7 +90,9 @@ def test_under_offload(device, name, offload):
         for block in blocks_of(model):
             accelerate.cpu_offload(block, torch.device(device))
     else:
-        diffusers.hooks.apply_group_offloading(model.cpu(), device, offload_type=offload)
+        # GLM-4V reads its position embedding without calling it, so that cannot be offloaded.
+        for part in blocks_of(model) if name == "glm4v" else [model]:
+            diffusers.hooks.apply_group_offloading(part.cpu(), device, offload_type=offload)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         ditfuse.accelerate(model)

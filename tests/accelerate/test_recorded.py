@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ditfuse
 from support.call import launches
@@ -59,7 +60,9 @@ def test_a_graph_recorded_in_inference_trains(device, name, recorder):
     x = torch.randn_like(inputs["hidden_states"], requires_grad=True)
 
     def step(x):
-        return output(model, inputs | {"hidden_states": x})
+        # Recorded in inference, CUDA's fused attention leaves out what its backward needs.
+        with sdpa_kernel(SDPBackend.MATH):
+            return output(model, inputs | {"hidden_states": x})
 
     expected = torch.autograd.grad(step(x).sin().sum(), x)[0]
     ditfuse.accelerate(model)
