@@ -34,6 +34,16 @@ def cuda(request):
     return request.param
 
 
+@pytest.fixture
+def large_memory(request):
+    """Skips on a small GPU, and afterwards releases cached memory for the other workers."""
+    on_gpu = "cuda" in request.node.callspec.params.values()
+    if on_gpu and torch.cuda.is_available() and torch.cuda.mem_get_info()[1] < 60e9:
+        pytest.skip("needs a GPU of 60 GB")
+    yield
+    torch.cuda.empty_cache()
+
+
 @pytest.fixture(params=range(SHARES))
 def share(request):
     """Splits a long list among several tests, so that parallel workers can divide it."""

@@ -88,10 +88,13 @@ void Call::require_eps(double eps) const {
 }
 
 Result Call::result(DType dtype, Axes shape) {
-  Layout layout = Layout::contiguous(nullptr, dtype, std::move(shape));
+  return result(Layout::contiguous(nullptr, dtype, std::move(shape)));
+}
+
+Result Call::result(Layout layout) {
   OptionalTensor tensor = allocate(device_, layout);
   // The Python functions turn this message into torch.OutOfMemoryError.
-  if (!tensor) fail("out of memory for ", info(dtype).name, shape_text(layout.axes));
+  if (!tensor) fail("out of memory for ", info(layout.dtype).name, shape_text(layout.axes));
   layout.data = static_cast<char*>(tensor->mutable_data_ptr());
   return {std::move(*tensor), std::move(layout), true};
 }
@@ -99,8 +102,19 @@ Result Call::result(DType dtype, Axes shape) {
 Result Call::result(const char* name, const OptionalTensor& given, const Layout& like,
                     std::initializer_list<const View*> replaces) {
   if (!given) return result(like.dtype, like.axes);
-  given->mutable_data_ptr();  // gives a copy-on-write tensor storage of its own
-  Layout layout = checked_layout(name, *given);
+  auto direct = check_result(name, *given, like, replaces);
+  if (direct && (direct->rows() > kMaxRows || direct->empty() || as_operand(*direct))) {
+    return {*given, std::move(*direct), false};
+  }
+  Layout staged = scratch_like(given_results_.back());
+  copy_after_run(*given, scratch_.back());
+  return {*given, std::move(staged), false};
+}
+
+std::optional<Layout> Call::check_result(const char* name, const Tensor& given, const Layout& like,
+                                         std::initializer_list<const View*> replaces) {
+  given.mutable_data_ptr();  // gives a copy-on-write tensor storage of its own
+  Layout layout = checked_layout(name, given);
   if (layout.dtype != like.dtype) {
     fail(name, " must be ", info(like.dtype).name, ", got ", info(layout.dtype).name);
   }
@@ -120,11 +134,8 @@ Result Call::result(const char* name, const OptionalTensor& given, const Layout&
     const bool replaceable = std::count(replaces.begin(), replaces.end(), &input) > 0;
     return !(replaceable && same_elements(layout, input)) && may_overlap(layout, input);
   });
-  const bool addressable = layout.rows() > kMaxRows || layout.empty() || as_operand(layout);
-  if (!clashes && addressable) return {*given, std::move(layout), false};
-  Layout staged = scratch_like(layout);
-  copies_out_.emplace_back(*given, scratch_.back());
-  return {*given, std::move(staged), false};
+  if (clashes) return std::nullopt;
+  return layout;
 }
 
 Layout Call::scratch(DType dtype, Axes shape) {

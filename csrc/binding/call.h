@@ -62,6 +62,16 @@ class Call {
   Result result(const char* name, const OptionalTensor& given, const Layout& like,
                 std::initializer_list<const View*> replaces = {});
   Result result(DType dtype, Axes shape);
+  // Allocates a result with these strides, which must leave no gaps.
+  Result result(Layout layout);
+
+  // The two halves of result(), for an op that chooses its temporary's layout. The first returns
+  // nothing if `given` overlaps an input that the kernel cannot replace.
+  std::optional<Layout> check_result(const char* name, const Tensor& given, const Layout& like,
+                                     std::initializer_list<const View*> replaces);
+  void copy_after_run(Tensor target, Tensor source) {
+    copies_out_.emplace_back(std::move(target), std::move(source));
+  }
 
   // Returns the view if its columns are contiguous, and otherwise a contiguous copy. To save memory
   // the copy goes into `scratch` if that is spare, so the kernel must be able to overwrite this
@@ -87,7 +97,7 @@ class Call {
     copy_out();
   }
 
- private:
+  // For the launches before an op's last, which is run().
   template <class Parameters>
   void launch(const Parameters& parameters) const {
     if (!device_.is_cuda()) return run_cpu(parameters);
@@ -96,6 +106,7 @@ class Call {
 #endif
   }
 
+ private:
   Layout checked_layout(const char* name, const Tensor& tensor) const;
   Layout scratch_like(const Layout& layout);
   Layout gather(const Layout& source, Layout target) const;

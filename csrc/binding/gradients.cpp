@@ -5,7 +5,8 @@
 namespace ditfuse {
 
 Gradients::Gradients(Call& call, int64_t wanted, const View& anchor,
-                     std::initializer_list<const View*> operands)
+                     std::initializer_list<const View*> operands,
+                     const std::optional<Layout>& anchor_layout)
     : call_(call) {
   const int64_t all = (int64_t{1} << operands.size()) - 1;
   if (wanted < 0 || wanted > all) {
@@ -14,8 +15,13 @@ Gradients::Gradients(Call& call, int64_t wanted, const View& anchor,
   for (const View* operand : operands) {
     const bool needed = operand->present() && (wanted >> operands_.size() & 1);
     operands_.push_back(needed ? operand : nullptr);
-    results_.push_back(needed ? call.result(operand->dtype, operand->axes)
-                              : call.result(anchor.dtype, {{0, 0}}));
+    if (!needed) {
+      results_.push_back(call.result(anchor.dtype, {{0, 0}}));
+    } else if (operand == &anchor && anchor_layout) {
+      results_.push_back(call.result(*anchor_layout));
+    } else {
+      results_.push_back(call.result(operand->dtype, operand->axes));
+    }
   }
 }
 

@@ -8,11 +8,13 @@
 namespace ditfuse {
 
 // Allocates a gradient for operands[i] if bit i of `wanted` is set. A schema's results cannot be
-// None, so the others are empty tensors of the anchor's dtype.
+// None, so the others are empty tensors of the anchor's dtype. The gradients are contiguous, unless
+// `anchor_layout` gives other strides for the anchor's.
 class Gradients {
  public:
   Gradients(Call& call, int64_t wanted, const View& anchor,
-            std::initializer_list<const View*> operands);
+            std::initializer_list<const View*> operands,
+            const std::optional<Layout>& anchor_layout = {});
 
   bool wants(const View& operand) const { return find(operand) >= 0; }
   // The operand must be wanted.

@@ -59,17 +59,17 @@ bool storage_holds(const Tensor& tensor, const Layout& layout) {
          tensor.storage_offset() * info(layout.dtype).size + layout.extent() <= bytes;
 }
 
-OptionalTensor allocate(const Device& device, const Layout& contiguous) {
-  const int64_t rank = contiguous.rank();
+OptionalTensor allocate(const Device& device, const Layout& layout) {
+  const int64_t rank = layout.rank();
   std::vector<int64_t> numbers(2 * rank + 1);
   int64_t* const sizes = numbers.data();
   int64_t* const strides = sizes + rank;
   for (int64_t i = 0; i < rank; ++i) {
-    sizes[i] = contiguous.axes[i].size;
-    strides[i] = contiguous.axes[i].stride / info(contiguous.dtype).size;
+    sizes[i] = layout.axes[i].size;
+    strides[i] = layout.axes[i].stride / info(layout.dtype).size;
   }
   AtenTensorHandle handle = nullptr;
-  const int32_t code = dtype_codes()[static_cast<size_t>(contiguous.dtype)];
+  const int32_t code = dtype_codes()[static_cast<size_t>(layout.dtype)];
   if (aoti_torch_empty_strided(rank, sizes, strides, code, device.type, device.index, &handle) !=
       AOTI_TORCH_SUCCESS) {
     return std::nullopt;

@@ -34,7 +34,7 @@ Layout layout_of(const Tensor& tensor);
 bool storage_holds(const Tensor& tensor, const Layout& layout);
 
 // Empty when the allocation fails.
-OptionalTensor allocate(const Device& device, const Layout& contiguous);
+OptionalTensor allocate(const Device& device, const Layout& layout);
 
 std::string shape_text(const Axes& axes);
 

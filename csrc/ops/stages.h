@@ -28,6 +28,17 @@ struct ColumnVector {
   }
 };
 
+// A parameter whose values depend on the row, as one for each sample does. It may be absent.
+struct ParameterRow {
+  const Operand& operand;
+  uint32_t row;
+
+  template <class Tile, class F>
+  DITFUSE_HOST_DEVICE void operator()(const Tile& tile, F&& f) const {
+    if (operand.present()) tile.load_parameter(operand.row(row), f);
+  }
+};
+
 // A gate, scale or shift: `rows[index] + table`, where any of the three may be absent.
 struct Modulation {
   Operand rows;

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from ditfuse._core.torch_private import has_hooks
+from ditfuse.ops.channels import group_norm
 from ditfuse.ops.norm import rmsnorm
 from ditfuse.ops.patch import embeds_patches, patch_embed
 from ditfuse.ops.timestep import timestep_embedding
 
-__all__ = ["PatchEmbed", "RMSNorm", "Timesteps"]
+__all__ = ["GroupNorm", "PatchEmbed", "RMSNorm", "Timesteps"]
 
 
 class RMSNorm(nn.Module):
@@ -48,6 +49,30 @@ class RMSNorm(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.dim}, eps={self.eps}, elementwise_affine={self.weight is not None}"
+
+
+class GroupNorm(nn.GroupNorm):
+    """Replaces `torch.nn.GroupNorm`, and with `silu=True` also the SiLU that follows it."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        silu: bool = False,
+    ) -> None:
+        super().__init__(num_groups, num_channels, eps, affine, device, dtype)
+        self.silu = silu
+
+    def forward(self, input: Tensor) -> Tensor:
+        return group_norm(input, self.num_groups, self.weight, self.bias, self.eps, silu=self.silu)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, silu={self.silu}"
 
 
 class Timesteps(nn.Module):

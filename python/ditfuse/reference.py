@@ -12,12 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ditfuse._core.broadcasting import align, is_per_frame, modulation_axes, rotary_axes
+from ditfuse._core.images import is_channels_last
 
 __all__ = [
+    "bias_residual_add",
+    "channel_rmsnorm",
     "fused_norm_scale_shift",
     "fused_scale_residual_norm_scale_shift",
     "gelu",
     "gelu_mul",
+    "group_norm",
     "patch_embed",
     "patch_rows",
     "qk_norm_rope",
@@ -25,6 +29,7 @@ __all__ = [
     "rmsnorm",
     "silu_mul",
     "timestep_embedding",
+    "upsample_nearest",
 ]
 
 
@@ -279,3 +284,66 @@ def gelu_mul(a: Tensor, b: Tensor, *, approximate: str = "none") -> Tensor:
 
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     return _result(F.gelu(x.to(_arithmetic_dtype(x)), approximate=approximate), x)
+
+
+def _along_channels(parameter: Tensor, h: Tensor) -> Tensor:
+    """[C] or [N, C], in h's dtype and with the axes that make it broadcast over [N, C, *space]."""
+    return parameter.to(h.dtype)[(..., *[None] * (h.dim() - 2))]
+
+
+def _plus(h: Tensor, bias: Tensor | None) -> Tensor:
+    return h if bias is None else h + _along_channels(bias, h)
+
+
+def _affine_silu(h: Tensor, weight: Tensor | None, bias: Tensor | None, silu: bool) -> Tensor:
+    h = _plus(h if weight is None else h * _along_channels(weight, h), bias)
+    return F.silu(h) if silu else h
+
+
+def _channels_last_result(value: Tensor, like: Tensor) -> Tensor:
+    return _result(value.movedim(1, -1), like).movedim(-1, 1)
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    silu: bool = False,
+    input_bias: Tensor | None = None,
+) -> Tensor:
+    h = _plus(input.to(_arithmetic_dtype(input, weight, bias, input_bias)), input_bias)
+    groups = h.reshape(h.shape[0], num_groups, math.prod(h.shape[1:]) // num_groups)
+    h = _affine_silu(_normalize(groups, None, None, "layer", eps).view(h.shape), weight, bias, silu)
+    return _channels_last_result(h, input) if is_channels_last(input) else _result(h, input)
+
+
+def channel_rmsnorm(
+    input: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    silu: bool = False,
+    input_bias: Tensor | None = None,
+) -> Tensor:
+    h = _plus(input.to(_arithmetic_dtype(input, weight, bias, input_bias)), input_bias)
+    h = _normalize(h.movedim(1, -1), None, None, "rms", eps).movedim(-1, 1)
+    return _channels_last_result(_affine_silu(h, weight, bias, silu), input)
+
+
+def bias_residual_add(
+    input: Tensor, bias: Tensor | None = None, residual: Tensor | None = None, scale: float = 1.0
+) -> Tensor:
+    h = _plus(input.to(_arithmetic_dtype(input, bias, residual)), bias)
+    return _channels_last_result((h if residual is None else h + residual) * scale, input)
+
+
+def upsample_nearest(input: Tensor, height: int = 2, width: int = 2, frames: int = 1) -> Tensor:
+    # Widened so that the gradient, which sums over the copies, is rounded once.
+    h = input.to(_arithmetic_dtype(input))
+    for axis, factor in zip(range(-1, 1 - input.dim(), -1), (width, height, frames), strict=False):
+        h = h.repeat_interleave(factor, axis)
+    return _channels_last_result(h, input)

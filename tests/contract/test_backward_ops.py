@@ -12,6 +12,7 @@ from specs.norm import (
 from support.call import as_tuple, assert_same_bits, launches
 from support.cases import (
     GRADIENTS,
+    OPS,
     build,
     with_backward,
 )
@@ -44,7 +45,8 @@ def test_matches_float64_writes_every_element_and_leaves_inputs_alone(device, na
         poisoned = [gradient.fill_(math.nan) for gradient in run(call, cotangents)]
         del poisoned
         got = verify_gradients(call, cotangents, through=backward)
-    assert all(gradient.is_contiguous() for gradient in got.values())
+    first, *others = got.values()
+    assert OPS[call.op].has_layout(call, first) and all(other.is_contiguous() for other in others)
     assert_same_bits(inputs, before)
 
 
@@ -173,6 +175,8 @@ def test_scratch_does_not_grow_with_the_rows(cuda, name):
 
     if "transposed" in name:
         pytest.skip("a transposed input is copied")
+    if name.startswith("group_norm"):
+        pytest.skip("its scratch grows with the input, and has a test in ops/test_channels.py")
     # Each sum's scratch grows up to 8 MB. Narrow rows need more tokens to reach that limit.
     width = build(name, "cpu").first.shape[-1]
     tokens = 3 * (2**23 // width // 6 + 1)

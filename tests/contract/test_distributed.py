@@ -6,6 +6,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.debug import CommDebugMode
 
 import ditfuse.distributed  # noqa: F401
+from specs import channels
 from support.call import Maker, launches
 from support.cases import (
     CASES,
@@ -15,12 +16,14 @@ from support.gradients import autograd, cotangents_for, native_operands
 from support.ranks import on_two_ranks
 from support.spec import TOKENS, B
 
+BY_SAMPLE_ONLY = {"patch_rows", "patch_embed", *(op.name for op in channels.OPS)}
+
 
 def shard_every_case():
     mesh = init_device_mesh("cpu", (2,))
     for name, case in CASES.items():
         for size in (B, TOKENS):  # 39 tokens make shards of 20 and 19
-            if name.startswith("patch") and size == TOKENS:
+            if size == TOKENS and case(Maker("cpu"), size).op in BY_SAMPLE_ONLY:
                 continue
             torch.manual_seed(0)
             # A shard of tokens may end inside a frame, so per-frame modulation must communicate.

@@ -38,17 +38,17 @@ def test_matches_float64_and_leaves_inputs_alone(device, name, entry, dtype):
     call = build(name, device, dtype)
     before = [(t.clone(), t._version) for t in call.tensors.values()]
     results = verify(call, getattr(call, entry))
-    assert all(result.is_contiguous() for result in results)
+    assert all(OPS[call.op].has_layout(call, result) for result in results)
     for tensor, (copy, version) in zip(call.tensors.values(), before, strict=True):
         assert torch.equal(tensor, copy) and tensor._version == version
 
 
 @each_case
-def test_one_launch(device, name):
+def test_no_extra_launch(device, name):
     call = build(name, device)
     with launches() as ran:
         call.function()
-    assert ran.total() == (2 if "transposed" in name else 1), ran
+    assert ran.total() == OPS[call.op].launches + ("transposed" in name), ran
 
 
 @each_case
@@ -115,7 +115,8 @@ def test_batch_invariance(device, name):
         return tensor.narrow(tensor.shape.index(size), start, length) if has_axis else tensor
 
     cuts = [(B, 1, 1)]
-    if name not in ("norm-frames", "patch_rows"):  # their tokens are not an axis of every operand
+    # In these, the tokens are not an axis of every operand, or the op reduces over them.
+    if name not in ("norm-frames", "patch_rows") and call.op != "group_norm":
         cuts += [(TOKENS, 0, 1), (TOKENS, 5, 33)]
     for cut in cuts:
         results = call.map(lambda t, cut=cut: part(t, *cut)).function()
@@ -132,20 +133,28 @@ def test_new_results_are_written_in_full(device, name):
         assert not any(result.isnan().any() for result in call.function())
 
 
+def guarded(result, margin):
+    """A buffer of NaN, and a view within it that has the result's shape and innermost axis."""
+    axis = result.stride().index(1)
+    rows = result.movedim(axis, -1)
+    buffer = rows.new_full(
+        (*(n + 2 for n in rows.shape[:-1]), rows.shape[-1] + 2 * margin), math.nan
+    )
+    view = buffer[(*[slice(1, -1)] * (rows.dim() - 1), slice(margin, -margin))]
+    return buffer, view.movedim(-1, axis)
+
+
 @with_out
 @each_entry
 @pytest.mark.parametrize("margin", [8, 3])
 def test_out_is_returned_versioned_and_keeps_its_guard_bytes(device, name, entry, margin):
     call = build(name, device)
-    buffers = [
-        r.new_full((*(size + 2 for size in r.shape[:-1]), r.shape[-1] + 2 * margin), math.nan)
-        for r in call.function()
-    ]
-    out = [b[(*[slice(1, -1)] * (b.dim() - 1), slice(margin, -margin))] for b in buffers]
+    buffers, out = zip(*(guarded(result, margin) for result in call.function()), strict=True)
     results = verify(call, lambda: getattr(call, entry)(out))
     for result, view, buffer in zip(results, out, buffers, strict=True):
         assert result is view
-        assert buffer._version == 1
+        # Planes with gaps between their lines are written through a copy, which counts too.
+        assert buffer._version == 1 + ((name, entry) == ("group_norm-planar", "function"))
         assert buffer.isnan().sum() == buffer.numel() - view.numel()
 
 
@@ -158,7 +167,7 @@ def test_in_place(device, name):
     with launches() as ran:
         results = call.function([call.tensors[n] for n in names])
     assert_same_bits(results, expected)
-    assert ran.total() == (2 if "transposed" in name else 1)
+    assert ran.total() == OPS[call.op].launches + ("transposed" in name)
 
 
 @with_out

@@ -25,16 +25,6 @@ from support.spec import TOKENS
 from support.variants import moves_elements
 
 
-@pytest.fixture
-def large_memory(request):
-    """Skips on a small GPU, and afterwards releases cached memory for the other workers."""
-    on_gpu = "cuda" in request.node.callspec.params.values()
-    if on_gpu and torch.cuda.is_available() and torch.cuda.mem_get_info()[1] < 60e9:
-        pytest.skip("needs a GPU of 60 GB")
-    yield
-    torch.cuda.empty_cache()
-
-
 def test_packed_views_are_read_in_place(make):
     x = make(2 * 7680).as_strided((2, 5, 4, 128), (7680, 1536, 128, 1), 512)
     for call in calls_on(x, make):

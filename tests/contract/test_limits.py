@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import ditfuse
+from specs.channels import group_norm
 from specs.norm import (
     gated_norm,
     plain_norm,
@@ -67,6 +68,15 @@ REFUSALS = {
     "one a sample is [B, S, 1, 4]": lambda m: rotation(m, table=(2, 5, 4)),
     "cos must be [S, 8]": lambda m: rotation(m, table=(5, 3, 8), k=m(2, 5, 1, 8)),
     "q_bias needs the layer norm": lambda m: rotation(m, q_bias=m(8)),
+    "of 3 to 5 axes, got [2, 8]": lambda m: group_norm(m(2, 8), 2),
+    "divide input's 8 channels, got 3": lambda m: group_norm(m(2, 8, 5), 3),
+    "num_groups must be 1 or more": lambda m: group_norm(m(2, 8, 5), 0),
+    "weight must have shape [8] or [2, 8], got [3, 8]": lambda m: group_norm(
+        m(2, 8, 5), 2, m(3, 8)
+    ),
+    "not negative, got -1": lambda m: Call("channel_rmsnorm", input=m(2, 8, 5), eps=-1.0),
+    "1 for an axis that input lacks": lambda m: Call("upsample_nearest", input=m(2, 8, 5)),
+    "from 1 to 1024": lambda m: Call("upsample_nearest", input=m(2, 8, 5, 5), width=0),
 }
 
 
@@ -128,6 +138,8 @@ def test_limits_are_refused_by_name(device):
         *(rope(x) for x in (tall, wide)),
         gate_add(tall, tall, one),
         Call("gelu", x=tall),
+        *(group_norm(x, 1) for x in (tall, wide)),
+        *(Call("channel_rmsnorm", input=x) for x in (wide, wide.mT)),
         Call("timestep_embedding", t=tall, dim=2),
         Call("timestep_embedding", t=one, dim=2**31),
         Call("patch_rows", x=tall[:, None], frames=1, height=1, width=1),
@@ -162,6 +174,8 @@ def test_out_of_memory_has_its_own_type(device):
 @pytest.mark.parametrize("tokens", [30 * TOKENS, 300 * TOKENS])
 def test_forward_allocates_only_its_results(cuda, name, tokens):
     call = CASES[name](Maker(cuda), tokens)
+    if call.op == "group_norm":
+        pytest.skip("it needs scratch, which has a test in ops/test_channels.py")
     call.function()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]

@@ -26,7 +26,14 @@ def draw_call(data, op, device):
 
 
 def describe(results):
-    return [(result.shape, result.dtype, result.is_contiguous()) for result in results]
+    return [(r.shape, r.dtype, r.is_contiguous(), r.numel() and r.stride()) for r in results]
+
+
+def on_meta(call):
+    """Keeps the strides, which some results follow."""
+    return call.map(
+        lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta")
+    )
 
 
 @each_op
@@ -34,8 +41,8 @@ def describe(results):
 def test_valid_calls_match_float64(device, op, data):
     drawer, call = draw_call(data, op, device)
     results = verify(call, drawer.pick(call.function, call.operator))
-    assert all(result.is_contiguous() for result in results)
-    assert describe(call.map(lambda t: t.to("meta")).operator()) == describe(results)
+    assert all(OPS[op].has_layout(call, result) for result in results)
+    assert describe(on_meta(call).operator()) == describe(results)
     if call.has_out:
         out = [drawer.lay_out(torch.zeros_like(result), writable=True) for result in results]
         verify(call, lambda: call.function(out))
@@ -163,5 +170,5 @@ def test_gradients_match_float64(device, op, data):
         cotangents[drawer.pick(0, 1)] = None
     verify_gradients(call, cotangents, names, drawer.pick(autograd, backward))
     meta = [c if c is None else c.to("meta") for c in cotangents]
-    fakes = backward(call.map(lambda t: t.to("meta")), names, meta)
+    fakes = backward(on_meta(call), names, meta)
     assert describe(fakes.values()) == describe(backward(call, names, cotangents).values())

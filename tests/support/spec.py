@@ -42,6 +42,10 @@ class OpSpec(NamedTuple):
     gradients: Sequence[str] = ()
     # For an op that promises the bits of eager PyTorch, the eager code.
     same_bits_as: Callable | None = None
+    # Whether a new result of the call, or its first operand's gradient, has the right strides.
+    has_layout: Callable = lambda call, result: result.is_contiguous()
+    # Of one forward call.
+    launches: int = 1
 
 
 def with_derivative(value, x, derivative=1.0):

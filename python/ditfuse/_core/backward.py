@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ditfuse._core.autograd import ReferenceGradient, as_tuple
-from ditfuse._core.checks import Checks, result_like
+from ditfuse._core.checks import Checks
 from ditfuse._core.extension import raise_if_out_of_memory
 from ditfuse._core.operator import Operator
 from ditfuse._core.spec import Arguments, Gradient, Spec
@@ -64,7 +64,8 @@ class BackwardOperator(Operator[Any]):
         most = 2 ** len(self.operands) - 1
         if not 0 <= mask <= most:
             checks.fail(f"wanted must have one bit for each result, from 0 to {most}, got {mask}")
-        return self._results({n: result_like(named[n]) for n in self.selected(mask, named)}, named)
+        selected = self.selected(mask, named)
+        return self._results({n: self.gradient.empty(n, named[n]) for n in selected}, named)
 
     def _differentiate_reference(self, **call: Any) -> Any:
         gradients, mask, named = self.split(call)

@@ -24,6 +24,8 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 AUTOCAST_SWITCHES = (_enter_autocast, _exit_autocast)
+LOG_USAGE = torch._C._log_api_usage_once
+"""Dynamo puts this in the graph when a forward builds a module, as slicing a ModuleList does."""
 
 compiler_callback = get_eval_frame_callback
 """Returns None unless the calling code runs inside a `torch.compile`."""

@@ -4,8 +4,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from torch import Tensor
+
 from ditfuse._core import broadcasting
 from ditfuse._core.broadcasting import Axes
+from ditfuse._core.checks import result_like
 
 Results = TypeVar("Results")
 
@@ -30,6 +33,8 @@ class Gradient:
     """The operands that the wanted gradients do not depend on, and that need not be saved."""
     identity: str | None = None
     """An operand whose gradient is the incoming one, so that no kernel has to copy it."""
+    empty: Callable[[str, Tensor], Tensor] = lambda name, operand: result_like(operand)
+    """Given an operand and its name, a tensor with the strides that its gradient has."""
 
 
 def _broadcast_axes(call: Arguments, name: str, rank: int, axis: int) -> Axes | None:

@@ -20,6 +20,7 @@ Target = TypeVar("Target")
 _PENDING = object()
 _REPLACED = "its forward was replaced by code that has not called ditfuse's"
 _NOT_TRACED = "it has no hand-written forward, and `accelerate` has not been asked to trace it"
+_IN_HAND_WRITTEN = "it has no hand-written forward, and the module around it is not traced"
 
 
 def accelerate(model_or_pipeline: Target, *, trace: bool = True) -> Target:
@@ -64,13 +65,14 @@ def _places_to_trace(models: Mapping[str, nn.Module]) -> dict[nn.Module, str]:
     for path, module, parent in walk(models):
         if module not in blocks and parent not in in_block:
             continue
-        if not traceable.is_convolutional(module):
-            in_block.add(module)
+        in_block.add(module)
         has_forward = _hand_written(module, parent) is not None
         if has_forward or parent in served:
             served.add(module)
         # A hand-written forward has seen to its children, but for an attention that it cannot know.
         is_wanted = has_forward or parent not in served or hasattr(module, "processor")
+        # Nor is there a graph to fall back on for a VAE's caches.
+        is_wanted &= not (has_forward and traceable.is_convolutional(module))
         if is_wanted and is_composite(module) and not traceable.why_not_whole(module, blocks):
             places[module] = re.sub(r"\b\d+\b", "", path)
     return places
@@ -110,6 +112,7 @@ def _entries(models: Mapping[str, nn.Module]) -> Iterator[tuple[nn.Module, Entry
     blocks = {block for model in models.values() for block in repeated_blocks(model)}
     traced = {block for model in models.values() for block in traceable.blocks_to_trace(model)}
     bypassed: set[nn.Module] = set()
+    served: set[nn.Module | None] = set()  # those with a hand-written forward, and their parts
     graphs: dict[nn.Module | None, object] = {}  # the outcome of the traced module around each
     weights: dict[nn.Module | None, torch.Tensor | None] = {}
     for path, module, parent in walk(models):
@@ -117,6 +120,8 @@ def _entries(models: Mapping[str, nn.Module]) -> Iterator[tuple[nn.Module, Entry
         weights[module] = next(module.parameters(), weights.get(parent))
         mark, around = slots.mark_of(module), graphs.get(parent)
         fusion = mark.fusion if mark else choose(module, parent)
+        if parent in served or (mark and isinstance(fusion, Fusion)):
+            served.add(module)
         outcome: object = None
         if isinstance(around, Traced):
             is_absorbed = isinstance(fusion, Fusion) and type(module) in around.absorbed
@@ -134,12 +139,20 @@ def _entries(models: Mapping[str, nn.Module]) -> Iterator[tuple[nn.Module, Entry
                 outcome = _traced_outcome(module, mark)
         elif hasattr(module, "processor") and hasattr(module, "set_processor"):
             outcome = unknown_processor(module)
-        elif module in blocks:
-            outcome = traceable.why_not_whole(module, blocks) or _NOT_TRACED
+        elif module in blocks and around is not _PENDING:
+            outcome = traceable.why_not_whole(module, blocks) or _unmarked_reason(
+                module, parent in served
+            )
         is_graph = isinstance(outcome, Traced) or outcome is _PENDING
         graphs[module] = outcome if is_graph else around
         if outcome is not None:
             yield module, _entry(path, module, outcome)
+
+
+def _unmarked_reason(block: nn.Module, is_in_hand_written: bool) -> str:
+    if any(slots.mark_of(part) and is_composite(part) for part in block.modules()):
+        return traceable.HOLDS_BLOCKS
+    return _IN_HAND_WRITTEN if is_in_hand_written else _NOT_TRACED
 
 
 def _entry(path: str, module: nn.Module, outcome: object) -> Entry:

@@ -20,6 +20,8 @@ TORCH_RMS = TorchSource(nn.RMSNorm)
 DIFFUSERS_RMS = Source("RMSNorm")
 LLAMA_RMS = Source("LlamaRMSNorm", copies=["*RMSNorm"])
 FP32_LAYER_NORM = Source("FP32LayerNorm")
+CONV2D = TorchSource(nn.Conv2d, "forward", "_conv_forward")
+CONV3D = TorchSource(nn.Conv3d, "forward", "_conv_forward")
 
 _KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _FLOAT32_EPS = torch.finfo(torch.float32).eps
@@ -62,7 +64,8 @@ def is_plain(tensor: Tensor | None) -> bool:
 
 
 def has_plain_weights(module: nn.Module) -> bool:
-    return is_plain(attribute(module, "weight")) and is_plain(attribute(module, "bias"))
+    bias = attribute(module, "bias")  # Some norms hold a 0.0 where they have none.
+    return is_plain(attribute(module, "weight")) and (type(bias) is float or is_plain(bias))
 
 
 @constant_while_tracing

@@ -38,6 +38,7 @@ class Source:
         self.name = name
         self.functions = functions or ("forward",)
         self.helpers = tuple(path for path in self.functions if path != "forward")
+        self.copies = copies
         self._patterns = (name, *copies)
         SOURCES[name] = self
 

@@ -5,7 +5,8 @@ Dynamo is imported only at the first such call, by `tracing`.
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -18,11 +19,15 @@ from ditfuse.integrations.modules import is_composite, repeated_blocks
 from ditfuse.integrations.outcomes import note_outcome
 from ditfuse.integrations.slots import MARK, Mark
 
+HOLDS_BLOCKS = "it holds repeated blocks, which are fused one by one"
 _RECORDED = "it was called while something else was tracing or transforming it"
 
 
 def blocks_to_trace(model: nn.Module) -> set[nn.Module]:
-    """The repeated blocks. A model without any is a stack of one block, or is a block itself."""
+    """The repeated blocks, and the convolutional networks that hold none but convolutional ones.
+
+    A model without either is a stack of one block, or is a block itself.
+    """
     lists = [
         (owner, [item for item in items if is_composite(item)])
         for owner in model.modules()
@@ -39,26 +44,57 @@ def blocks_to_trace(model: nn.Module) -> set[nn.Module]:
     }
     parts = {part for block in wrapped for child in block.children() for part in child.modules()}
     blocks = (repeated_blocks(model) | wrapped) - parts
+    blocks = {block for block in blocks if not is_convolutional(block)}
+    blocks |= set(_convolutional_networks(model, blocks))
     single = {items[0] for _, items in lists if len(items) == 1}
     return blocks or single or ({model} if is_composite(model) else set())
 
 
+def _convolutional_networks(parent: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Module]:
+    """The largest ones, such as a VAE's decoder, because the layout changes at a graph's ends."""
+    for module in parent.children():
+        if module in blocks or not _has_image_norm(module):
+            continue
+        is_network = is_composite(module) and is_convolutional(module)
+        if is_network and _has_forward(module) and blocks.isdisjoint(module.modules()):
+            yield module
+        else:
+            yield from _convolutional_networks(module, blocks)
+
+
+def _has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _has_image_norm(module: nn.Module) -> bool:
+    names = (type(part).__name__ for part in module.modules())
+    return any("GroupNorm" in name or "RMS" in name for name in names)
+
+
 def why_not_whole(module: nn.Module, blocks: set[nn.Module]) -> str | None:
     """Why the module is not worth a graph of its own, if it is not."""
-    if any(part in blocks for part in module.modules() if part is not module):
-        return "it holds repeated blocks, which are fused one by one"
-    if is_convolutional(module):
-        return "it is convolutional, and ditfuse has no kernels for such blocks"
+    inner = [part for part in module.modules() if part in blocks and part is not module]
+    if not is_convolutional(module):
+        return HOLDS_BLOCKS if inner else None
+    if not all(map(is_convolutional, inner)):
+        return HOLDS_BLOCKS
+    if not _has_image_norm(module):
+        return "it is convolutional, and has no GroupNorm or RMS norm to fuse"
     return None
 
 
 def is_convolutional(module: nn.Module) -> bool:
-    """A transformer's block may hold a convolution too, but has no GroupNorm and many matrices."""
+    """A transformer's block may hold a convolution too, but a pointwise or a depthwise one."""
     # A lazy module's weight has no shape yet.
     weights = [weight for weight in module.parameters() if not nn.parameter.is_lazy(weight)]
     matrices = sum(weight.numel() for weight in weights if weight.dim() == 2)
-    filters = sum(weight.numel() for weight in weights if weight.dim() > 3)
-    return filters > 10 * matrices or any(isinstance(m, nn.GroupNorm) for m in module.modules())
+    filters = [weight for weight in weights if weight.dim() > 3]
+    full = [w for w in filters if w.shape[1] > 1 and math.prod(w.shape[2:]) > 1]
+    return (
+        sum(weight.numel() for weight in full) > matrices
+        or sum(weight.numel() for weight in filters) > 10 * matrices
+        or any(isinstance(part, nn.GroupNorm) for part in module.modules())
+    )
 
 
 def obstacle(module: nn.Module) -> str | None:

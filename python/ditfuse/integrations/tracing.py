@@ -24,7 +24,7 @@ from ditfuse.integrations.outcomes import Traced, capture_state, note_outcome
 from ditfuse.integrations.rewriter.check import Mismatch, is_collective
 from ditfuse.integrations.rewriter.rewrite import rewrite
 from ditfuse.integrations.slots import stock_forward
-from ditfuse.integrations.traceable import input_obstacle, obstacle
+from ditfuse.integrations.traceable import input_obstacle, is_convolutional, obstacle
 
 MAX_GRAPHS = 12
 """For one kind of block. All sizes of input after the first share a graph, so few are needed."""
@@ -100,7 +100,9 @@ class Kind:
         # all of them do, or each would cost a capture of its own.
         if sizes == self._first_sizes:
             return self._compile(module, args, kwargs, "", None)
-        widths = {size for weight in module.parameters() for size in weight.shape}
+        # An image's last axis is its width, which equals a weight's size only by chance.
+        weights = () if is_convolutional(module) else module.parameters()
+        widths = {size for weight in weights for size in weight.shape}
         marked = dynamo_private.with_symbolic_sizes((args, kwargs), widths)
         integers = dynamo_private.integer_sources(args=args, kwargs=kwargs)
         failure = self._compile(module, marked[0], marked[1], integers, None)

@@ -47,6 +47,11 @@ _rows = define(
 )
 
 
+def transpose_images(x: Tensor) -> Tensor:
+    """[B, C, *space] as a contiguous [B, positions, C]: the rows of patches of one pixel."""
+    return _rows.call(x.unsqueeze(2) if x.dim() == 3 else x, 1, 1, 1)
+
+
 def _are_alike(x: Tensor, other: Tensor) -> bool:
     return isinstance(other, Tensor) and other.dtype == x.dtype and other.device == x.device
 

@@ -9,6 +9,7 @@ from ditfuse.integrations.families import (
     qwen_image,
     vision_towers,
     wan,
+    wan_vae,
 )
 
 __all__ = [
@@ -20,4 +21,5 @@ __all__ = [
     "qwen_image",
     "vision_towers",
     "wan",
+    "wan_vae",
 ]

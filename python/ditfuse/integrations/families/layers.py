@@ -14,6 +14,7 @@ from ditfuse.integrations.fusion import Declined, fuses
 from ditfuse.integrations.joins import linear_tanh_gelu, would_have_gelu_epilogue
 from ditfuse.integrations.outcomes import IN_PRODUCT, note_outcome
 from ditfuse.integrations.sources import Source, TorchSource
+from ditfuse.ops.channels import group_norm
 from ditfuse.ops.norm import fused_norm_scale_shift, rmsnorm
 from ditfuse.ops.patch import embeds_patches, patch_embed
 from ditfuse.ops.timestep import timestep_embedding
@@ -21,6 +22,7 @@ from ditfuse.ops.timestep import timestep_embedding
 _HALVES = (torch.float16, torch.bfloat16)
 _UNUSUAL_NORM = {"it spans several axes, or has no eps": lambda norm: not spans_one_axis(norm)}
 _UNUSUAL_RMS = _UNUSUAL_NORM | {"it has a bias": has_bias}
+_AUTOCAST = "autocast gives it a dtype that depends on the device and on PyTorch's version"
 
 _UNUSUAL_INPUT = Declined(
     "its input is a tensor subclass, nested, or of a dtype that ditfuse does not compute in"
@@ -68,11 +70,7 @@ def _autocasts(norm: Any) -> bool:
     return torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
 
 
-@fuses(
-    formulas.TORCH_RMS,
-    unless=_UNUSUAL_RMS
-    | {"autocast gives it a dtype that depends on the device and on PyTorch's version": _autocasts},
-)
+@fuses(formulas.TORCH_RMS, unless=_UNUSUAL_RMS | {_AUTOCAST: _autocasts})
 def torch_rms_norm(norm: Any, x: Tensor) -> Any:
     if not x.is_nested and x.shape[-1:] != norm.normalized_shape:
         return _OTHER_SHAPE
@@ -110,6 +108,25 @@ def fp32_layer_norm(norm: Any, inputs: Tensor) -> Any:
         return refusal
     fits = inputs.shape[-1:] == norm.normalized_shape
     return streams.norm(norm, inputs) if fits else _OTHER_SHAPE
+
+
+@fuses(TorchSource(nn.GroupNorm), unless={_AUTOCAST: _autocasts})
+def torch_group_norm(norm: Any, input: Tensor) -> Any:
+    if _is_unusual(input):
+        return _UNUSUAL_INPUT
+    # PyTorch refuses groups of one value in a batch of one.
+    if (
+        not 3 <= input.dim() <= 5
+        or input.shape[1] != norm.num_channels
+        or input.numel() <= norm.num_groups
+    ):
+        return _OTHER_SHAPE
+    if not is_dynamo_compiling() and torch.is_grad_enabled() and input.is_inference():
+        return _UNSAVEABLE
+    # The layout that PyTorch returns for any other input depends on the device.
+    if not input.is_contiguous():
+        return _PERMUTED
+    return group_norm(input, norm.num_groups, norm.weight, norm.bias, norm.eps)
 
 
 @fuses(Source("Timesteps", "forward", "get_timestep_embedding"), takes_float64=True)
@@ -172,23 +189,18 @@ def _convolve_in_stock_layout(conv: Any, x: Tensor, channels_last: torch.memory_
 
 
 _NO_LONGER_PATCHES = {"it no longer cuts its input into patches": lambda c: not _cuts_patches(c)}
-_CONV3D = TorchSource(nn.Conv3d, "forward", "_conv_forward")
 
 
-@fuses(_CONV3D, applies=_is_read_as_tokens, unless=_NO_LONGER_PATCHES)
+@fuses(formulas.CONV3D, applies=_is_read_as_tokens, unless=_NO_LONGER_PATCHES)
 def token_convolution(conv: Any, input: Tensor) -> Any:
     return _convolve(conv, input)
 
 
-@fuses(_CONV3D, applies=_cuts_patches, unless=_NO_LONGER_PATCHES)
+@fuses(formulas.CONV3D, applies=_cuts_patches, unless=_NO_LONGER_PATCHES)
 def convolution_3d(conv: Any, input: Tensor) -> Any:
     return _convolve_in_stock_layout(conv, input, torch.channels_last_3d)
 
 
-@fuses(
-    TorchSource(nn.Conv2d, "forward", "_conv_forward"),
-    applies=_cuts_patches,
-    unless=_NO_LONGER_PATCHES,
-)
+@fuses(formulas.CONV2D, applies=_cuts_patches, unless=_NO_LONGER_PATCHES)
 def convolution_2d(conv: Any, input: Tensor) -> Any:
     return _convolve_in_stock_layout(conv, input, torch.channels_last)

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ditfuse._core.torch_private import is_recording
-from ditfuse.integrations import products
+from ditfuse.integrations import layouts, products
 from ditfuse.ops.activation import gelu, gelu_mul, silu_mul
+from ditfuse.ops.channels import bias_residual_add, channel_rmsnorm, group_norm, upsample_nearest
 from ditfuse.ops.norm import fused_norm_scale_shift, fused_scale_residual_norm_scale_shift, rmsnorm
 from ditfuse.ops.residual import residual_gate_add
 from ditfuse.ops.rope import qk_norm_rope
@@ -65,6 +66,10 @@ KERNELS: dict[Any, str] = {
     silu_mul: "activation",
     gelu_mul: "activation",
     gelu: "activation",
+    group_norm: "norm",
+    channel_rmsnorm: "norm",
+    bias_residual_add: "bias or residual",
+    upsample_nearest: "upsampling",
 }
 """The calls that launch a kernel of ours, and what `explain` names them."""
 
@@ -72,6 +77,7 @@ PURE = {
     *KERNELS,
     joined,
     in_order,
+    layouts.to_channels_last,
     outer_and,
     torch.ops.ditfuse.rmsnorm.default,
     products.linear_gelu,

@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from ditfuse._core.dynamo_private import (
     AUTOCAST_SWITCHES,
+    LOG_USAGE,
     HigherOrderOperator,
     schemas_of,
     tree_leaves,
@@ -76,7 +77,7 @@ def _asks_for_inplace(node: Node) -> bool:
 
 def is_barrier(node: Node) -> bool:
     """Whether no computation may move across the node, as across a change of the grad mode."""
-    if node.op != "call_function" or name(node):
+    if node.op != "call_function" or name(node) or node.target is LOG_USAGE:
         return False
     if isinstance(node.target, HigherOrderOperator):
         return True

@@ -47,6 +47,7 @@ _PURE = (
     | {"mean", "sum", "var", "std", "var_mean", "std_mean", "norm", "normalize", "layer_norm"}
     | {"rms_norm", "silu", "gelu", "sigmoid", "tanh", "erf", "exp", "cos", "sin", "linear"}
     | {"view_as_complex", "complex", "floordiv", "and_", "repeat_interleave", "broadcast_tensors"}
+    | {"group_norm", "movedim", "moveaxis", "interpolate", "pad"}
 )
 
 

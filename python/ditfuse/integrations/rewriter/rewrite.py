@@ -12,8 +12,10 @@ from ditfuse.integrations import products
 from ditfuse.integrations.rewriter import calls, simplify
 from ditfuse.integrations.rewriter.activations import fuse_activations
 from ditfuse.integrations.rewriter.check import Mismatch, check
+from ditfuse.integrations.rewriter.convolutions import use_channels_last
 from ditfuse.integrations.rewriter.graph import ORIGINAL, REPLACES, Graph
 from ditfuse.integrations.rewriter.heads import fuse_heads, pair_heads
+from ditfuse.integrations.rewriter.image_norms import fuse_image_norms
 from ditfuse.integrations.rewriter.joins import join_in_place
 from ditfuse.integrations.rewriter.linears import avoid_input_copies
 from ditfuse.integrations.rewriter.masks import fuse_masks
@@ -21,7 +23,7 @@ from ditfuse.integrations.rewriter.nodes import is_tensor, name, value
 from ditfuse.integrations.rewriter.norms import fuse_norms, use_rmsnorm
 from ditfuse.integrations.rewriter.residuals import fuse_gated_residuals
 
-_ARITHMETIC = {"layer_norm", "rms_norm", "mul", "gelu"}
+_ARITHMETIC = {"layer_norm", "rms_norm", "group_norm", "mul", "gelu"}
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ def rewrite(
 ) -> Rewritten | None:
     """Returns None if there is nothing to fuse, and raises if the result cannot be trusted.
 
-    A graph that another compiler will take over keeps its matrix products and its `cat`s.
+    A graph that another compiler will take over keeps its matrix products, convolutions and `cat`s.
     """
     for node in module.graph.nodes:
         if name(node) in ("as_strided", "as_strided_", "set_", "resize_"):
@@ -50,6 +52,7 @@ def rewrite(
     graph = Graph(module)
     writes_in_place = runs_eagerly and not graph.needs_gradients
     simplify.simplify(graph)
+    fuse_image_norms(graph)
     fuse_norms(graph)
     fuse_heads(graph)
     fuse_activations(graph, into_products=writes_in_place)
@@ -61,6 +64,8 @@ def rewrite(
         avoid_input_copies(graph)
         join_in_place(graph)
     pair_heads(graph)
+    if writes_in_place:
+        use_channels_last(graph)
     simplify.adapt_to_new_strides(graph)
     for node in reversed(list(graph.fx.nodes)):
         graph.erase_if_unused(node)

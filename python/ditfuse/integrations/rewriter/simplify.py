@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 from ditfuse._core.dynamo_private import hint
 from ditfuse.integrations.rewriter import calls
 from ditfuse.integrations.rewriter.effects import is_idle_dropout, memory_of
-from ditfuse.integrations.rewriter.graph import Graph, axis_order, is_pure
+from ditfuse.integrations.rewriter.graph import ORIGINAL, Graph, axis_order, is_pure
 from ditfuse.integrations.rewriter.nodes import (
     CASTS,
     EXAMPLE,
@@ -244,7 +244,7 @@ def merge_duplicates(graph: Graph) -> None:
 
 
 def adapt_to_new_strides(graph: Graph) -> None:
-    """Our results are contiguous, where the original's may have been permuted."""
+    """Our results are contiguous or channels-last, whatever the original's were."""
     if not graph.has_new_strides:
         return
     for node in graph.nodes():
@@ -255,9 +255,13 @@ def adapt_to_new_strides(graph: Graph) -> None:
     inputs = set().union(*map(memory_of, graph.inputs))
     graph.insert_before(graph.output)
     for result in graph.output.all_input_nodes:
-        if not is_tensor(result) or memory_of(result) & inputs or not _is_dense(result):
+        if not is_tensor(result) or memory_of(result) & inputs:
             continue
-        order = axis_order(result)
+        # Our result for images may be channels-last where the original's is not.
+        original = result.meta.get(ORIGINAL, result) if rank(result) > 3 else result
+        if not _is_dense(original):
+            continue
+        order = axis_order(original)
         # A transposed stream of tokens stays contiguous; see `suits_kernels`.
         if rank(result) != 3 or order == [0, 1, 2]:
             graph.output.replace_input_with(result, graph.call(calls.in_order, result, order))

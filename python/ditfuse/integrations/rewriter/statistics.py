@@ -13,6 +13,7 @@ from ditfuse.integrations.rewriter.nodes import (
     arguments,
     broadcasts_to,
     cast_input,
+    constant,
     dtype,
     first,
     holds,
@@ -26,7 +27,6 @@ from ditfuse.integrations.rewriter.nodes import (
     same_sizes,
     shape,
     source,
-    width,
 )
 
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1.0, "square": 2.0}
@@ -37,7 +37,7 @@ _NORMALIZE_EPS = 1e-12
 
 @dataclass(frozen=True)
 class Normalized:
-    """`gain * (x - mean) / sqrt(variance + eps) * weight + bias`, over the last axis."""
+    """`gain * (x - mean) / sqrt(variance + eps) * weight + bias`, over one axis."""
 
     x: Node
     centered: bool
@@ -61,11 +61,14 @@ class _Moment:
         return dataclasses.replace(self, factor=self.factor**power, power=self.power * power)
 
 
-def find_normalized(node: Node) -> Normalized | None:
+def find_normalized(node: Node, axis: int = -1) -> Normalized | None:
+    """Along any axis but the last, this finds only RMS norms without a weight."""
     if not is_float(node):
         return None
-    found = _from_call(node) or _from_moments(node)
+    found = _from_call(node, axis) or _from_moments(node, axis)
     if found is None or not is_like(found.x, node) or not 0 <= found.eps < math.inf:
+        return None
+    if axis != -1 and (found.centered or found.weight is not None):
         return None
     vectors = [vector for vector in (found.weight, found.bias) if vector is not None]
     return found if all(is_vector(vector, node) for vector in vectors) else None
@@ -78,7 +81,7 @@ def is_vector(node: Any, x: Node) -> bool:
     )
 
 
-def _number(argument: Any) -> float | None:
+def number_of(argument: Any) -> float | None:
     """A setting that Dynamo made symbolic is fixed to its value, by a guard."""
     if (
         isinstance(argument, Node)
@@ -91,8 +94,10 @@ def _number(argument: Any) -> float | None:
     return argument if is_number(argument) else None
 
 
-def _from_call(node: Node) -> Normalized | None:
+def _from_call(node: Node, axis: int) -> Normalized | None:
     kind, bias = name(node), None
+    if axis != -1 and kind != "normalize":
+        return None
     if kind == "layer_norm":
         found = arguments(node, "input", "normalized_shape", weight=None, bias=None, eps=1e-5)
         if found is None:
@@ -114,29 +119,29 @@ def _from_call(node: Node) -> Normalized | None:
         found = arguments(node, "input", p=2.0, dim=1, eps=1e-12)
         if found is None:
             return None
-        x, p, axis, eps = found
-        fits = is_float(x) and p == 2 and _is_last(axis, x) and is_number(eps)
-        if not fits or eps > _NORMALIZE_EPS or not (columns := width(x)):
+        x, p, given_axis, eps = found
+        fits = is_float(x) and p == 2 and _is_axis(given_axis, x, axis) and is_number(eps)
+        if not fits or eps > _NORMALIZE_EPS or not (columns := constant(shape(x)[axis])):
             return None
         return Normalized(source(x), False, eps**2 / columns, gain=columns**-0.5)
     else:
         return None
     if not is_float(x) or not isinstance(axes, (list, tuple)) or len(axes) != 1:
         return None
-    eps = _number(eps)
+    eps = number_of(eps)
     return (
         None if eps is None else Normalized(source(x), kind == "layer_norm", eps, 1, weight, bias)
     )
 
 
-def _from_moments(node: Node) -> Normalized | None:
+def _from_moments(node: Node, axis: int) -> Normalized | None:
     candidates = [(rows, moment, 1) for rows, moment in operands(node, "mul")]
     if name(node) == "div" and len(node.args) == 2 and not node.kwargs:
         candidates = [(node.args[0], node.args[1], -1)]
     for numerator, statistic, sign in candidates:
-        if not is_tensor(numerator) or not _is_per_row(statistic, node):
+        if not is_tensor(numerator) or not _is_per_row(statistic, node, axis):
             continue
-        moment = _moment(statistic, node)
+        moment = _moment(statistic, node, axis)
         if moment is None or moment.power * sign != -0.5:
             continue
         # `weight * (x - mean) / deviation` applies the weight first.
@@ -148,13 +153,14 @@ def _from_moments(node: Node) -> Normalized | None:
     return None
 
 
-def _is_per_row(node: Any, x: Node) -> bool:
-    return is_tensor(node) and same_sizes(shape(node), (*shape(x)[:-1], 1))
+def _is_per_row(node: Any, x: Node, axis: int = -1) -> bool:
+    sizes = [1 if other == axis % rank(x) else size for other, size in enumerate(shape(x))]
+    return is_tensor(node) and same_sizes(shape(node), sizes)
 
 
-def _is_last(axis: Any, x: Node) -> bool:
-    axes = list(axis) if isinstance(axis, (list, tuple)) else [axis]
-    return axes in ([-1], [rank(x) - 1])
+def _is_axis(given: Any, x: Node, axis: int = -1) -> bool:
+    axes = list(given) if isinstance(given, (list, tuple)) else [given]
+    return rank(x) > 0 and axes in ([axis % rank(x)], [axis % rank(x) - rank(x)])
 
 
 def _rows(node: Node) -> tuple[Node, bool]:
@@ -176,15 +182,17 @@ def _mean_of(node: Node) -> Node | None:
     return None if x is None else source(x)
 
 
-def _reduced(node: Node, kind: str) -> Node | None:
+def _reduced(node: Node, kind: str, axis: int = -1) -> Node | None:
     found = arguments(node, "input", "dim", keepdim=False) if name(node) == kind else None
-    return found[0] if found and is_tensor(found[0]) and _is_last(found[1], found[0]) else None
+    return (
+        found[0] if found and is_tensor(found[0]) and _is_axis(found[1], found[0], axis) else None
+    )
 
 
 def _deviation_input(node: Node, any_correction: bool = False) -> Node | None:
     """The input of a `var` or `std` over the last axis that divides by the width, not one less."""
     found = arguments(node, "input", "dim", unbiased=None, keepdim=False, correction=None)
-    if found is None or not is_tensor(found[0]) or not _is_last(found[1], found[0]):
+    if found is None or not is_tensor(found[0]) or not _is_axis(found[1], found[0]):
         return None
     return found[0] if any_correction or found[2] is False or found[4] == 0 else None
 
@@ -199,28 +207,28 @@ def _squared(node: Node) -> Node | None:
     return None
 
 
-def _moment(node: Any, result: Node) -> _Moment | None:
+def _moment(node: Any, result: Node, axis: int) -> _Moment | None:
     if name(node) == "getitem" and name(first(node)) in ("var_mean", "std_mean"):
-        return _reduction(first(node)) if node.args[1] == 0 else None
+        return _reduction(first(node), axis) if node.args[1] == 0 else None
     if not is_tensor(node):
         return None
     kind = name(node)
     if (x := cast_input(node)) is not None:
-        return _moment(x, result) if holds(dtype(node), dtype(result)) else None
+        return _moment(x, result, axis) if holds(dtype(node), dtype(result)) else None
     if (kind, node.args[1:]) in (("unsqueeze", (-1,)), ("getitem", ((Ellipsis, None),))):
-        return _moment(first(node), result)
+        return _moment(first(node), result, axis) if axis == -1 else None
     if kind in _POWERS or (kind == "pow" and len(node.args) == 2 and is_number(node.args[1])):
-        inner = _moment(first(node), result)
+        inner = _moment(first(node), result, axis)
         return inner and inner.raised(_POWERS.get(kind) or node.args[1])  # type: ignore[arg-type]
     if kind in ("add", "mul", "div") and len(node.args) == 2 and not node.kwargs:
-        return _with_number(node, result)
-    return _reduction(node)
+        return _with_number(node, result, axis)
+    return _reduction(node, axis)
 
 
-def _with_number(node: Node, result: Node) -> _Moment | None:
+def _with_number(node: Node, result: Node, axis: int) -> _Moment | None:
     for position in (0, 1):
-        inner = _moment(node.args[position], result)
-        number = _number(node.args[1 - position]) if inner else None
+        inner = _moment(node.args[position], result, axis)
+        number = number_of(node.args[1 - position]) if inner else None
         if inner is None or number is None or number < 0:
             continue
         if name(node) == "add":
@@ -235,7 +243,7 @@ def _with_number(node: Node, result: Node) -> _Moment | None:
     return None
 
 
-def _reduction(node: Node) -> _Moment | None:
+def _reduction(node: Node, axis: int) -> _Moment | None:
     kind = name(node)
     if kind in ("var", "var_mean", "std", "std_mean"):
         x = _deviation_input(node)
@@ -246,9 +254,9 @@ def _reduction(node: Node) -> _Moment | None:
         found = arguments(node, "input", p=2, dim=None, keepdim=False, ord=2)
         if not found or not is_tensor(found[0]) or (found[1], found[4]) != (2, 2):
             return None
-        columns = width(found[0]) if _is_last(found[2], found[0]) else None
+        columns = constant(shape(found[0])[axis]) if _is_axis(found[2], found[0], axis) else None
         return _Moment(*_rows(found[0]), factor=columns).raised(0.5) if columns else None
-    squares = _reduced(node, kind) if kind in ("mean", "sum") else None
+    squares = _reduced(node, kind, axis) if kind in ("mean", "sum") else None
     x = squares and _squared(squares)
-    count = x and (1 if kind == "mean" else width(x))
+    count = x and (1 if kind == "mean" else constant(shape(x)[axis]))
     return _Moment(*_rows(x), factor=count) if x and count else None

@@ -1,0 +1,8 @@
+#include "engines/elementwise/engine_cpu.h"
+#include "ops/bias_residual/bias_residual.h"
+
+namespace ditfuse {
+
+void run_cpu(const BiasResidual& op) { run_elementwise(op); }
+
+}  // namespace ditfuse

@@ -1,0 +1,8 @@
+#include "engines/row/engine_cpu.h"
+#include "ops/channel_rmsnorm/channel_rmsnorm.h"
+
+namespace ditfuse {
+
+void run_cpu(const ChannelRmsNorm& norm) { run_rows(norm); }
+
+}  // namespace ditfuse
