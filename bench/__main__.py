@@ -75,6 +75,7 @@ def measure(
         if case.training:
             moved = case.training.moved_bytes(first, expected)
             expected = exact_gradients(case, case.training, first)
+        moved += first[0].nbytes * case.reads_twice
         sets = [first] + [case.inputs(rows) for _ in range(timing.set_count(moved) - 1)]
         tiny = case.inputs(TINY_ROWS)
     floor = timing.floor_microseconds(moved, case.writes_only, device)

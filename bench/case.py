@@ -69,6 +69,7 @@ class Case:
     # For an op that models write in two ways: `eager` goes through float32, and this does not.
     eager_bf16: Callable[..., Any] | None = None
     writes_only: bool = False  # if so, its floor is a fill instead of a copy
+    reads_twice: bool = False  # if so, its floor counts the first input twice
     headline: bool = False  # whether it is a row of the README's table
     training: Training | None = None
 

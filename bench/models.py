@@ -19,12 +19,14 @@ import torch
 import transformers
 
 import ditfuse
-from bench import timing
+from bench import timing, zoo
 from bench.table import print_columns
-from bench.zoo import MODELS, Inputs, Model, cast_inputs
+from bench.vaes import VAES, Decoding
+from bench.zoo import Inputs, Model, cast_inputs
 from ditfuse.integrations.fusion import FUSIONS
 from ditfuse.integrations.profiling import HEAVY, kernel_times
 
+MODELS = zoo.MODELS | VAES
 DEFAULT_MODES = ("eager", "ditfuse", "compiled")
 # "rewritten" traces the blocks that have a hand-written forward too. Compiling cannot be undone, so
 # it comes last.
@@ -38,7 +40,9 @@ Step = Callable[[], Any]
 
 def compile_blocks(model: Any) -> None:
     # Static shapes, or the second model with the same class of block would get dynamic ones.
-    if getattr(model, "_repeated_blocks", None):
+    if isinstance(model, Decoding):
+        model.compile_decoder()
+    elif getattr(model, "_repeated_blocks", None):
         model.compile_repeated_blocks(dynamic=False)
     else:
         for block in getattr(model, "blocks", None) or model.transformer_blocks:
@@ -129,7 +133,7 @@ def time_steps(spec: Model, task: str, modes: list[str], device: torch.device) -
 
 
 def profile_rest(step: Step, device: torch.device) -> dict[str, Any]:
-    """Kernel time outside matrix products and attention. Kernels that overlap count once."""
+    """Kernel time outside products, attention and convolutions. Kernels that overlap count once."""
     step()  # The first call may trace or compile.
     times = kernel_times(step, device)
     rest = {name: time for name, time in times.items() if not HEAVY.match(name)}

@@ -44,6 +44,12 @@ def large_memory(request):
     torch.cuda.empty_cache()
 
 
+@pytest.fixture
+def exact_convolutions(monkeypatch):
+    """cuDNN rounds float32 convolutions to TF32, which would make the stock model the worse one."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
 @pytest.fixture(params=range(SHARES))
 def share(request):
     """Splits a long list among several tests, so that parallel workers can divide it."""

@@ -19,3 +19,10 @@
 #define DITFUSE_UNROLL
 #define DITFUSE_DO_NOT_UNROLL
 #endif
+
+// For a short loop inside one that the CPU vectorises, which it can do only if this one is gone.
+#ifdef __CUDACC__
+#define DITFUSE_UNROLL_ON_CPU_TOO DITFUSE_UNROLL
+#else
+#define DITFUSE_UNROLL_ON_CPU_TOO _Pragma("GCC unroll 8")
+#endif

@@ -1,8 +1,6 @@
 import pytest
-import torch
 
 
 @pytest.fixture(autouse=True)
-def exact_convolutions(monkeypatch):
-    """cuDNN rounds float32 convolutions to TF32, which would make the stock model the worse one."""
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def always_exact_convolutions(exact_convolutions):
+    """Nearly every model here has a convolution."""

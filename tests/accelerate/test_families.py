@@ -13,6 +13,7 @@ from ditfuse.integrations.families import vision_towers
 from ditfuse.integrations.fusion import FUSIONS
 from ditfuse.integrations.joins import join_tokens
 from ditfuse.integrations.slots import MARK
+from support import vaes
 from support.call import Allocations, as_tuple, launches
 from support.small_models import (
     SMALL,
@@ -157,8 +158,8 @@ def test_inputs_and_every_layer_s_results_are_left_unwritten(device, name):
 
 def test_every_family_fusion_is_tested():
     used = set()
-    for name in SMALL:
-        modules = ditfuse.accelerate(build(name)[0], trace=False).modules()
+    for model in (*(build(name)[0] for name in SMALL), *map(vaes.build, vaes.VAES)):
+        modules = ditfuse.accelerate(model, trace=False).modules()
         used |= {getattr(module, MARK).fusion.name for module in modules if hasattr(module, MARK)}
     # test_layers.py has these two.
     assert set(FUSIONS) - used == {"layers.t5_rms_norm", "layers.gemma_rms_norm"}

@@ -17,7 +17,7 @@ from transformers.models.umt5.modeling_umt5 import UMT5LayerNorm
 
 import ditfuse
 from support.call import DTYPES, launches
-from support.small_models import assert_matches, kernel_counts, randomize, relative_error
+from support.small_models import assert_matches, kernel_counts, randomize, relative_error, released
 
 NORMS = {
     "torch": lambda: nn.RMSNorm(24, 0.1),
@@ -116,13 +116,6 @@ def test_the_gelu_epilogue_is_the_tanh_gelu(cuda, dtype, width):
     report = ditfuse.explain(layer)
     assert bool(ran) == bool(report.fused) == (not report.in_product) == (width != 64)
     assert relative_error(fused, exact) <= 1.15 * relative_error(stock, exact)
-
-
-def released(cls, name, device):
-    try:
-        return cls.from_pretrained(name).to(device)
-    except OSError as error:
-        pytest.skip(f"{name} could not be downloaded: {error}"[:200])
 
 
 def test_flan_t5_gives_the_same_answers(device):

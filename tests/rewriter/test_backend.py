@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ditfuse.integrations.rewriter import norms
+from ditfuse.integrations.rewriter import norms, rewrite
 from examples.my_dit import MyDiT
 from support.call import launches
 from support.small_models import assert_matches, kernel_counts, randomize
@@ -166,3 +166,33 @@ def test_a_write_that_the_rewriter_missed_is_caught(compiler):
     expected = block(x.clone(), m)[1]
     with pytest.warns(RuntimeWarning, match="writes to a tensor"):
         assert torch.equal(compiler(block, backend="ditfuse")(x, m)[1], expected)
+
+
+def alternating(x):
+    return x * (-1) ** torch.arange(x.shape[-1], device=x.device)
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_a_negative_base_keeps_its_parentheses(device, is_fused):
+    def block(x):
+        return alternating(F.layer_norm(x, [8]) if is_fused else x)
+
+    x = torch.randn(3, 8, device=device)
+    torch.compiler.reset()
+    with launches() as ran:
+        torch.testing.assert_close(torch.compile(block, backend="ditfuse")(x), block(x))
+    assert bool(ran) == is_fused
+
+
+def test_the_check_runs_the_generated_code(device, monkeypatch):
+    def wrong_code(module):
+        module.forward = lambda x: (-x,)
+        return module
+
+    real = rewrite.check
+    monkeypatch.setattr(rewrite, "check", lambda old, new, x: real(old, wrong_code(new), x))
+    torch.compiler.reset()
+    with pytest.warns(RuntimeWarning, match="rewritten code was off"):
+        torch.compile(lambda x: F.layer_norm(x, [8]), backend="ditfuse")(
+            torch.randn(3, 8).to(device)
+        )

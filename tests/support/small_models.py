@@ -284,3 +284,10 @@ def infer_fused(model, inputs, programs=("norm", "residual_norm", "qk_norm_rope"
         result = infer(model, inputs)
     assert set(programs) <= set(kernel_counts(ran))
     return result
+
+
+def released(cls, name, device):
+    try:
+        return cls.from_pretrained(name).to(device)
+    except OSError as error:
+        pytest.skip(f"{name} could not be downloaded: {error}"[:200])

@@ -32,9 +32,10 @@ class CpuChannelBlock {
     lanes = static_cast<int>(std::min<int64_t>(available, kLanes));
     steps = planar ? block.positions / lanes : block.positions;
     last_lanes = planar ? block.positions % lanes : 0;
-    for (int lane = 0; lane < lanes; ++lane) {
+    const int sharing = planar ? lanes : 1;
+    for (int lane = 0; lane < lanes; lane += sharing) {
       const Coefficients own = program.coefficients(channel(lane));
-      for (int i = 0; i < kCoefficients; ++i) coefficients_[i][lane] = own[i];
+      for (int i = 0; i < kCoefficients; ++i) std::fill_n(coefficients_[i] + lane, sharing, own[i]);
     }
   }
 
@@ -48,20 +49,28 @@ class CpuChannelBlock {
   }
 
   void load(int slot, int step, int count) {
-    for (int i = 0; i < Program::kInputs; ++i)
+    for (int i = 0; i < Program::kInputs; ++i) {
       load_floats(at(pass_.inputs[i], step), inputs_[slot][i], count);
+      // The processor does not foresee the gaps between the steps of a channels-last input.
+      if (!pass_.shape.planar && step + kPrefetchSteps < steps) {
+        const Span later = at(pass_.inputs[i], step + kPrefetchSteps);
+        for (int64_t byte = 0; byte < count * later.stride; byte += 64)
+          __builtin_prefetch(later.data + byte);
+      }
+    }
   }
 
   Inputs inputs(int slot, int lane) const { return across<Inputs>(inputs_[slot], lane); }
   Coefficients coefficients(int lane) const { return across<Coefficients>(coefficients_, lane); }
 
  private:
+  static constexpr int kPrefetchSteps = 8;
   static constexpr int kCoefficients = sizeof(Coefficients) / sizeof(float);
 
   template <class Values, int kCount>
   static Values across(const float (&arrays)[kCount][kLanes], int lane) {
     Values values;
-#pragma GCC unroll 8
+    DITFUSE_UNROLL_ON_CPU_TOO
     for (int i = 0; i < kCount; ++i) values[i] = arrays[i][lane];
     return values;
   }
@@ -106,7 +115,7 @@ class CpuChannelReduction {
     for (int k = 0; k < kCount; ++k) block.load(k, first_step + k, lanes);
     for (int lane = 0; lane < lanes; ++lane) {
       Floats<Program::kInputs> inputs[kCount];
-#pragma GCC unroll 8
+      DITFUSE_UNROLL_ON_CPU_TOO
       for (int k = 0; k < kCount; ++k) inputs[k] = block.inputs(k, lane);
       Pair<float> partial = get(lane);
       program.add(partial, first_step, block.coefficients(lane), inputs);

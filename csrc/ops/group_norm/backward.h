@@ -44,7 +44,7 @@ struct ChannelGradientSumsProgram : ChannelGradientSums {
   DITFUSE_HOST_DEVICE void add(Pair<float>& sums, int, const Coefficients& k,
                                const Floats<2> (&inputs)[kCount]) const {
     Pair<float> batch{0.0f, 0.0f};
-    DITFUSE_UNROLL
+    DITFUSE_UNROLL_ON_CPU_TOO
     for (int i = 0; i < kCount; ++i) {
       const auto [n, u] = normalized_and_gradient<kSilu>(k, inputs[i]);
       batch = {batch.first + u, fmaf(u, n, batch.second)};

@@ -32,7 +32,7 @@ struct ChannelMoments {
     const float center = bit_cast<float>(select_bits(count == 0, bit_cast<uint32_t>(inputs[0][0]),
                                                      bit_cast<uint32_t>(moments.first)));
     float sum = 0.0f, squares = 0.0f;
-    DITFUSE_UNROLL
+    DITFUSE_UNROLL_ON_CPU_TOO
     for (int k = 0; k < kCount; ++k) {
       const float difference = inputs[k][0] - center;
       sum += difference;

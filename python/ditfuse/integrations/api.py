@@ -98,6 +98,8 @@ def _warn_if_little_is_fused(kind: str, models: Mapping[str, nn.Module]) -> None
     entries = dict(_entries(models))
     fused = {module for module, entry in entries.items() if entry.reason is None}
     blocks = [block for model in models.values() for block in repeated_blocks(model)]
+    graphs = [module for module, entry in entries.items() if entry.pending]
+    fused.update(part for module in graphs for part in module.modules())
     if fused and (not blocks or any(fused.intersection(block.modules()) for block in blocks)):
         return
     where = f"the repeated blocks of this {kind}" if fused else f"this {kind}"

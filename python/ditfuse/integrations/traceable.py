@@ -29,7 +29,7 @@ def blocks_to_trace(model: nn.Module) -> set[nn.Module]:
     A model without either is a stack of one block, or is a block itself.
     """
     lists = [
-        (owner, [item for item in items if is_composite(item)])
+        (owner, [item for item in items.children() if is_composite(item)])
         for owner in model.modules()
         for items in owner.children()
         if isinstance(items, nn.ModuleList)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from ditfuse._core.images import is_channels_last
 from ditfuse.integrations import formulas, streams
 from ditfuse.integrations.formulas import eps_of, has_bias, is_plain, spans_one_axis
 from ditfuse.integrations.fusion import Declined, fuses
@@ -123,10 +124,10 @@ def torch_group_norm(norm: Any, input: Tensor) -> Any:
         return _OTHER_SHAPE
     if not is_dynamo_compiling() and torch.is_grad_enabled() and input.is_inference():
         return _UNSAVEABLE
-    # The layout that PyTorch returns for any other input depends on the device.
-    if not input.is_contiguous():
-        return _PERMUTED
-    return group_norm(input, norm.num_groups, norm.weight, norm.bias, norm.eps)
+    # PyTorch keeps a channels-last layout only on the CPU.
+    keeps_layout = input.device.type == "cpu" and input.dim() > 3 and is_channels_last(input)
+    x = input if keeps_layout else input.contiguous()
+    return group_norm(x, norm.num_groups, norm.weight, norm.bias, norm.eps)
 
 
 @fuses(Source("Timesteps", "forward", "get_timestep_embedding"), takes_float64=True)

@@ -5,10 +5,12 @@ that every layer updates, which the rewriter cannot follow. Here each norm write
 next convolution's input, behind those frames. The list holds what the stock code would find there,
 so fused and stock layers can be mixed.
 
-The encoder and the decoder are channels-last inside. A layer returns the layout that it is given.
+The encoder and the decoder are channels-last inside. A layer that is called from anywhere
+else returns a contiguous tensor, unless its weights are channels-last.
 """
 
 import math
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -113,8 +115,17 @@ def _refusal(module: nn.Module, x: Tensor) -> Declined | None:
     return None if is_usual and all(w.dtype == x.dtype for w in weights) else _UNUSUAL_INPUT
 
 
-def _in_layout_of(x: Tensor, conv: Any, result: Tensor) -> Tensor:
-    keeps_layout = is_channels_last(x) or is_channels_last(conv.weight)
+class _Layout(threading.local):
+    is_free = False
+    """Whether a fused encoder or decoder is running, in which only known code sees the tensors."""
+
+
+_layout = _Layout()
+
+
+def _as_stock(conv: Any, result: Tensor) -> Tensor:
+    """A layer's result in the layout that its caller may rely on, given its last convolution."""
+    keeps_layout = _layout.is_free or is_channels_last(conv.weight)
     return result if keeps_layout else layouts.to_contiguous(result)
 
 
@@ -161,6 +172,7 @@ def _causal(conv: Any, x: Tensor, write: Writer, cache: Cache, index: list[int])
 
 
 def _with_bias(conv: Any, result: Tensor) -> Tensor:
+    result = layouts.to_channels_last(result)  # Some of PyTorch's convolutions are only planar.
     return bias_residual_add(result, conv.bias, out=result)
 
 
@@ -193,7 +205,8 @@ def residual_block(block: Any, x: Tensor, feat_cache: Cache = None, feat_idx: An
         residual = _convolve(shortcut, residual)
         if shortcut.bias is not None:
             bias = shortcut.bias if bias is None else bias + shortcut.bias
-    return _in_layout_of(x, block.conv2, bias_residual_add(h, bias, residual, out=h))
+    h = layouts.to_channels_last(h)
+    return _as_stock(block.conv2, bias_residual_add(h, bias, residual, out=h))
 
 
 def _lacks_index(cache: Cache, index: Any) -> Declined | None:
@@ -205,14 +218,11 @@ def _doubles_frames(layer: Any) -> bool:
     return bool(layer.mode == "upsample3d")
 
 
-def _convolve_frames(conv: Any, video: Tensor, given: Tensor) -> Tensor:
-    """Applies a Conv2d to each frame. `given` is the layer's input, whose layout is returned."""
+def _convolve_frames(conv: Any, video: Tensor, samples: int) -> Tensor:
+    """Applies a Conv2d to each frame. As in the stock code, each frame stays one block."""
     frames = video.movedim(1, -1).flatten(0, 1).movedim(-1, 1)
     h = F.conv2d(frames, conv.weight, None, conv.stride, conv.padding, conv.dilation, conv.groups)
-    h = _with_bias(conv, h)
-    # The stock code returns whole frames one after another, each of them planar.
-    h = h if is_channels_last(given) else layouts.to_contiguous(h)
-    return h.unflatten(0, (len(given), -1)).transpose(1, 2)
+    return _as_stock(conv, _with_bias(conv, h)).unflatten(0, (samples, -1)).transpose(1, 2)
 
 
 @fuses(
@@ -240,7 +250,7 @@ def upsample(layer: Any, x: Tensor, feat_cache: Cache = None, feat_idx: Any = No
             # The halves of the channels are two consecutive frames. Upsampling reads them in place.
             h = _with_bias(layer.time_conv, h).transpose(1, 2).flatten(0, 1)
             h = h.unflatten(1, (2, -1)).transpose(1, 2)
-    return _convolve_frames(layer.resample[1], upsample_nearest(h), x)
+    return _convolve_frames(layer.resample[1], upsample_nearest(h), len(x))
 
 
 @fuses(
@@ -255,15 +265,15 @@ def downsample(layer: Any, x: Tensor, feat_cache: Cache = None, feat_idx: Any = 
     padding = layer.resample[0].padding
     h = layouts.empty_padded(x, padding)
     layouts.fill_padding(h, padding, False, bias_residual_add(x, out=layouts.interior(h, padding)))
-    h = _convolve_frames(layer.resample[1], h, x)
+    h = _convolve_frames(layer.resample[1], h, len(x))
     if layer.mode != "downsample3d" or feat_cache is None:
         return h
     history, feat_cache[feat_idx[0]] = feat_cache[feat_idx[0]], h[:, :, -1:].clone()
     feat_idx[0] += 1
     if history is None:
         return h
-    h = layer.time_conv(torch.cat([history[:, :, -1:], h], 2))
-    return layouts.to_channels_last(h) if is_channels_last(x) else h
+    frames = torch.cat([history[:, :, -1:], h], 2)
+    return layer.time_conv(layouts.to_channels_last(frames) if _layout.is_free else frames)
 
 
 @fuses(Source("DupUp3D"))
@@ -273,8 +283,10 @@ def upsampling_shortcut(layer: Any, x: Tensor, first_chunk: bool = False) -> Any
         return refusal
     factors = [layer.factor_t, layer.factor_s, layer.factor_s]
     split = next((i for i in range(4) if math.prod(factors[i:]) == layer.repeats), None)
-    if split is None or not is_channels_last(x):
-        return Declined("its input is planar, or it repeats channels for part of an axis")
+    if split is None:
+        return Declined("it repeats channels for only a part of an axis")
+    if not _layout.is_free:
+        return Declined("it gains only inside a fused decoder")
     shuffled, repeated = factors[:split] + [1] * (3 - split), [1] * split + factors[split:]
     space = [size * factor for size, factor in zip(x.shape[2:], shuffled, strict=True)]
     h = x.unflatten(1, (layer.out_channels, *shuffled)).permute(0, 5, 2, 6, 3, 7, 4, 1)
@@ -289,10 +301,14 @@ def _run_network(
     if (refusal := _refusal(network, x) or _lacks_index(cache, index)) is not None:
         return refusal
     h = _with_bias(network.conv_in, _causal(network.conv_in, x, bias_residual_add, cache, index))
-    for layer in layers:
-        h = layer(h) if cache is None else layer(h, feat_cache=cache, feat_idx=index)
+    was_free, _layout.is_free = _layout.is_free, True
+    try:
+        for layer in layers:
+            h = layer(h) if cache is None else layer(h, feat_cache=cache, feat_idx=index)
+    finally:
+        _layout.is_free = was_free
     h = _causal(network.conv_out, h, _norm_silu(network.norm_out), cache, index)
-    h = _in_layout_of(x, network.conv_out, h)
+    h = _as_stock(network.conv_out, h)
     bias = network.conv_out.bias
     # A picture's three channels are too few for our kernel.
     return h if bias is None else h.add_(bias[:, None, None, None])

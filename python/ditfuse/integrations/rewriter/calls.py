@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ditfuse._core.torch_private import is_recording
 from ditfuse.integrations import layouts, products
+from ditfuse.integrations.joins import is_plain_inference
 from ditfuse.ops.activation import gelu, gelu_mul, silu_mul
 from ditfuse.ops.channels import bias_residual_add, channel_rmsnorm, group_norm, upsample_nearest
 from ditfuse.ops.norm import fused_norm_scale_shift, fused_scale_residual_norm_scale_shift, rmsnorm
@@ -30,7 +31,13 @@ def joined(whole: Tensor, *parts: Tensor) -> Tensor:
 
 def in_order(x: Tensor, order: list[int]) -> Tensor:
     """x, with its axes in this order in memory."""
+    if x.dim() in (4, 5) and order == sorted(order) and is_plain_inference(x):
+        return layouts.to_contiguous(x)
     return x.permute(order).contiguous().permute([order.index(axis) for axis in range(x.dim())])
+
+
+def power(base: Any, exponent: Any) -> Any:
+    return base**exponent
 
 
 def minus_one(device: torch.device) -> Tensor:

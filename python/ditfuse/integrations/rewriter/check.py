@@ -1,6 +1,7 @@
 """Runs a rewritten graph beside the original, on the inputs of the call that was captured."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.fx import Node
 
 from ditfuse._core.dynamo_private import hint, schemas_of, tree_leaves, version_of
 from ditfuse.integrations.rewriter.effects import is_barrier, memory_of, written_by
-from ditfuse.integrations.rewriter.graph import ORIGINAL, REPLACES
+from ditfuse.integrations.rewriter.graph import ORIGINAL, REPLACES, order_in_memory
 from ditfuse.integrations.rewriter.nodes import EXAMPLE, dtype, is_tensor
 
 _SAMPLES = 1 << 14
@@ -18,25 +19,35 @@ _SAMPLES = 1 << 14
 _TOLERANCES = {torch.bfloat16: 0.1, torch.float16: 0.02}
 _FLOAT32_TOLERANCE = 1e-3
 
+Orders = dict[Node, list[int]]
+"""The order in memory of the axes of each image that the original graph computed."""
+
 
 class Mismatch(Exception):
     """The rewritten graph cannot be shown to compute what the original does."""
 
 
-def check(original: fx.GraphModule, rewritten: fx.GraphModule, inputs: Sequence[Any]) -> None:
+def check(original: fx.GraphModule, rewritten: fx.GraphModule, inputs: Sequence[Any]) -> Orders:
     """Compares every replaced value and every result. Inputs and random state stay as they were."""
     watched = {n: n.meta[ORIGINAL] for n in rewritten.graph.nodes if n.meta.get(REPLACES)}
     outputs = [module.graph.output_node() for module in (original, rewritten)]
     watched[outputs[1]] = outputs[0]
     expected = _run(original, inputs, original, set(watched.values()))
     got = _run(rewritten, inputs, original, set(watched))
+    pairs = [(old.name, got.samples[new], expected.samples[old]) for new, old in watched.items()]
+    # Those runs interpret the graphs, whereas later calls run the Python that FX has generated.
+    if not any(map(is_collective, original.graph.nodes)):
+        with _isolated(inputs):
+            results = _samples(rewritten.forward(*_copies(original, inputs)))
+        pairs.append(("code", results, expected.samples[outputs[0]][: len(results)]))
     tolerance = _tolerance(original)
-    for node, counterpart in watched.items():
-        for ours, theirs in zip(got[node], expected[counterpart], strict=True):
+    for label, samples, wanted in pairs:
+        for ours, theirs in zip(samples, wanted, strict=True):
             known = theirs.isfinite()
             error, size = (ours - theirs)[known].norm(), theirs[known].norm()
             if not error <= tolerance * size:
-                raise Mismatch(f"its rewritten {counterpart.name} was off by {error / size:.1e}")
+                raise Mismatch(f"its rewritten {label} was off by {error / size:.1e}")
+    return expected.orders
 
 
 def _tolerance(module: fx.GraphModule) -> float:
@@ -56,12 +67,18 @@ def _uses_tf32(module: fx.GraphModule) -> bool:
     return convolves or torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-def _run(
-    module: fx.GraphModule, inputs: Sequence[Any], original: fx.GraphModule, watched: set[Node]
-) -> dict[Node, list[Tensor]]:
+@contextmanager
+def _isolated(inputs: Sequence[Any]) -> Iterator[None]:
     devices = {x.device.index for x in inputs if isinstance(x, Tensor) and x.is_cuda}
     # Tensors made in inference mode have no version counter to show a write.
     with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices):
+        yield
+
+
+def _run(
+    module: fx.GraphModule, inputs: Sequence[Any], original: fx.GraphModule, watched: set[Node]
+) -> "_Recorder":
+    with _isolated(inputs):
         recorder = _Recorder(module, watched, confirms_writes=module is original)
         copies = _copies(original, inputs)
         recorder.run(*copies)
@@ -69,7 +86,8 @@ def _run(
         written = [x for x, given in zip(copies, inputs, strict=True) if x is not given]
         samples = [_sample(x) for x in written if type(x) is Tensor]
         recorder.samples[module.graph.output_node()] += samples
-    return recorder.samples
+    recorder.forget_values()
+    return recorder
 
 
 def _copies(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
@@ -102,6 +120,7 @@ class _Recorder(fx.Interpreter):
         super().__init__(module)
         self.extra_traceback = False
         self.samples: dict[Node, list[Tensor]] = {}
+        self.orders: Orders = {}
         self._watched, self._confirms_writes = watched, confirms_writes
 
     def run_node(self, n: Node) -> Any:
@@ -111,9 +130,16 @@ class _Recorder(fx.Interpreter):
         result = run(n)
         if not is_declared and versions != self._versions(n):
             raise Mismatch(f"its {n.name} writes to a tensor in a way that ditfuse does not follow")
+        if type(result) is Tensor and result.layout == torch.strided and result.dim() > 3:
+            self.orders[n] = order_in_memory(result.shape, result.stride())
         if n in self._watched:
-            self.samples[n] = [_sample(x) for x in tree_leaves(result) if isinstance(x, Tensor)]
+            self.samples[n] = _samples(result)
         return result
+
+    def forget_values(self) -> None:
+        """The results and the inputs' copies would otherwise stay allocated during the next run."""
+        self.env.clear()
+        self.args_iter = iter(())
 
     def _versions(self, node: Node) -> list[int]:
         operands = tree_leaves([self.env[operand] for operand in node.all_input_nodes])
@@ -126,6 +152,10 @@ def _stand_in(node: Node) -> Tensor:
     if not is_tensor(node) or not example.is_floating_point():  # type: ignore[union-attr]
         raise Mismatch("it exchanges values between ranks that cannot be stood in for")
     return torch.randn(list(map(hint, example.shape)), dtype=example.dtype, device=example.device)  # type: ignore[union-attr]
+
+
+def _samples(results: Any) -> list[Tensor]:
+    return [_sample(x) for x in tree_leaves(results) if isinstance(x, Tensor)]
 
 
 def _sample(x: Tensor) -> Tensor:

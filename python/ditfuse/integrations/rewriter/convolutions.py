@@ -10,8 +10,7 @@ from typing import Any
 from torch.fx import Node
 
 from ditfuse.integrations import layouts
-from ditfuse.integrations.rewriter.effects import is_idle_dropout
-from ditfuse.integrations.rewriter.graph import ORIGINAL, Graph, axis_order
+from ditfuse.integrations.rewriter.graph import ORIGINAL, Graph
 from ditfuse.integrations.rewriter.images import (
     as_rows,
     before_copies,
@@ -49,7 +48,9 @@ def use_channels_last(graph: Graph) -> None:
     """For inference, in a graph that has convolutions and fused norms."""
     convolutions = [node for node in graph.nodes() if _is_convolution(node)]
     norms = [node for node in graph.nodes() if node.target in _NORMS]
-    if not convolutions or not norms or _depends_on_strides(graph):
+    # A write shows which reshapes copied, and so depends on the layout.
+    depends_on_layout = graph.writes or graph.has_barriers or graph.draws_by_layout
+    if not convolutions or not norms or depends_on_layout:
         return
     graph.has_new_strides = True
     for norm in norms:
@@ -64,20 +65,6 @@ def use_channels_last(graph: Graph) -> None:
     _convert_inputs(graph)
     for convolution in convolutions:
         pad_in_place(graph, convolution)
-    _convert_results(graph)
-
-
-def _depends_on_strides(graph: Graph) -> bool:
-    """A write shows which reshapes copied, and random numbers are drawn in the order of memory."""
-    return (
-        bool(graph.writes)
-        or graph.has_barriers
-        or any(
-            ("dropout" in name(node) and not is_idle_dropout(node))
-            or name(node) in ("rand_like", "randn_like", "randint_like", "bernoulli", "normal")
-            for node in graph.nodes()
-        )
-    )
 
 
 def _is_convolution(node: Any) -> bool:
@@ -194,12 +181,3 @@ def _convert_inputs(graph: Graph) -> None:
                 converted[x] = graph.call(layouts.to_channels_last, x)
             node.replace_input_with(given, converted.get(x, x))
             graph.erase_if_unused(given)
-
-
-def _convert_results(graph: Graph) -> None:
-    graph.insert_before(graph.output)
-    for result in graph.output.all_input_nodes:
-        original = result.meta.get(ORIGINAL, result)
-        is_new = result.target is bias_residual_add or _is_convolution(result)
-        if is_new and axis_order(original) == list(range(rank(result))):
-            graph.output.replace_input_with(result, graph.call(layouts.to_contiguous, result))

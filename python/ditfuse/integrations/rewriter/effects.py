@@ -23,6 +23,8 @@ _WRITING_OPERATORS = {
 } | {"setitem", "__setitem__"}
 # Python's keywords force an underscore on these, which write nothing.
 _KEYWORD_OPERATORS = {"and_", "or_", "not_", "is_"}
+_RANDOM = {"rand_like", "randn_like", "randint_like", "normal", "uniform", "bernoulli", "random"}
+_RANDOM |= {"exponential", "geometric", "cauchy", "log_normal", "poisson", "rrelu"}
 
 _ALIASES: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
@@ -43,6 +45,13 @@ def is_idle_dropout(node: Node) -> bool:
         return False
     found = arguments(node, "input", p=0.5, training=True, inplace=False, train=True)
     return found is not None and (found[1] == 0 or False in (found[2], found[4]))
+
+
+def draws_by_layout(node: Node) -> bool:
+    """Whether the node draws a random number for each element of a tensor, in memory's order."""
+    if "dropout" in name(node):
+        return not is_idle_dropout(node)
+    return name(node).removesuffix("_") in _RANDOM
 
 
 def note_hidden_aliases(nodes: Iterable[Node]) -> None:

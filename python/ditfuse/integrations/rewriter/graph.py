@@ -1,7 +1,7 @@
 """A copy of a Dynamo graph, with the edits that the passes make to it."""
 
 import operator
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.fx.proxy import GraphAppendingTracer
 from ditfuse._core.dynamo_private import copy_source, evaluate, expression_of, hint
 from ditfuse.integrations.rewriter import calls
 from ditfuse.integrations.rewriter.effects import (
+    draws_by_layout,
     is_barrier,
     memory_of,
     note_hidden_aliases,
@@ -67,6 +68,8 @@ class Graph:
         tensors = [value(node) for node in self.fx.nodes if is_tensor(node)]
         self.needs_gradients = any(tensor.grad_fn is not None for tensor in tensors)
         self.has_new_strides = False
+        self.has_images = False  # whether any of those may be channels-last
+        self.draws_by_layout = any(map(draws_by_layout, self.fx.nodes))
         self.writes = {
             node: memory
             for node in self.fx.nodes
@@ -214,7 +217,7 @@ class Graph:
             raise AssertionError(f"{value(new)} cannot stand for {value(old)}")
         order = axis_order(old)
         if order != axis_order(new):
-            if self._write_could_show_strides(old):
+            if self.draws_by_layout or self._write_could_show_strides(old):
                 new = self.call(calls.in_order, new, order)
             else:
                 self.has_new_strides = True
@@ -280,6 +283,10 @@ def axis_order(node: Node) -> list[int]:
     sizes, strides = (list(map(hint, numbers)) for numbers in (shape(node), value(node).stride()))
     if None in sizes or None in strides:  # They depend on a tensor's values.
         return list(range(len(sizes)))
+    return order_in_memory(sizes, strides)
+
+
+def order_in_memory(sizes: Sequence[int], strides: Sequence[int]) -> list[int]:
     longer = [axis for axis, size in enumerate(sizes) if size != 1]
     ordered = iter(sorted(longer, key=lambda axis: -strides[axis]))
     return [next(ordered) if axis in longer else axis for axis in range(len(sizes))]

@@ -168,6 +168,7 @@ def _parameters(graph: Graph, norm: _Norm) -> tuple[Node | None, Node | None]:
 
 
 def _emit(graph: Graph, norm: _Norm) -> None:
+    graph.has_images = True
     graph.insert_before(norm.end)
     weight, bias = _parameters(graph, norm)
     x = graph.cast(norm.x, torch.promote_types(dtype(norm.x), dtype(norm.end)))

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ditfuse._core.dynamo_private import FakeTensor, expression_of
+from ditfuse._core.dynamo_private import NATIVE_PAD, FakeTensor, expression_of
 
 EXAMPLE = "example_value"
 """The key of `Node.meta` under which Dynamo keeps a node's fake result."""
@@ -33,7 +33,7 @@ _TORCH_FUNCTIONS = {
     id(function)
     for namespace in (torch, F, torch.linalg, operator)
     for function in vars(namespace).values()
-} | {id(getattr)}
+} | {id(getattr), id(NATIVE_PAD)}
 _SYNONYMS = {
     "truediv": "div",
     "divide": "div",

@@ -1,5 +1,6 @@
 """Runs the passes in order, and checks the result."""
 
+import operator
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from ditfuse._core.extension import device_problem
 from ditfuse.integrations import products
 from ditfuse.integrations.rewriter import calls, simplify
 from ditfuse.integrations.rewriter.activations import fuse_activations
-from ditfuse.integrations.rewriter.check import Mismatch, check
+from ditfuse.integrations.rewriter.check import Mismatch, Orders, check
 from ditfuse.integrations.rewriter.convolutions import use_channels_last
 from ditfuse.integrations.rewriter.graph import ORIGINAL, REPLACES, Graph
 from ditfuse.integrations.rewriter.heads import fuse_heads, pair_heads
@@ -19,7 +20,7 @@ from ditfuse.integrations.rewriter.image_norms import fuse_image_norms
 from ditfuse.integrations.rewriter.joins import join_in_place
 from ditfuse.integrations.rewriter.linears import avoid_input_copies
 from ditfuse.integrations.rewriter.masks import fuse_masks
-from ditfuse.integrations.rewriter.nodes import is_tensor, name, value
+from ditfuse.integrations.rewriter.nodes import is_number, is_tensor, name, value
 from ditfuse.integrations.rewriter.norms import fuse_norms, use_rmsnorm
 from ditfuse.integrations.rewriter.residuals import fuse_gated_residuals
 
@@ -44,6 +45,7 @@ def rewrite(
 
     A graph that another compiler will take over keeps its matrix products, convolutions and `cat`s.
     """
+    _protect_negative_bases(module)
     for node in module.graph.nodes:
         if name(node) in ("as_strided", "as_strided_", "set_", "resize_"):
             raise Mismatch(f"it calls {name(node)}, whose result depends on strides")
@@ -77,11 +79,30 @@ def rewrite(
         return None
     graph.fx.lint()
     rewritten = fx.GraphModule(module, graph.fx)
-    check(module, rewritten, inputs)
+    _keep_real_layouts(rewritten, check(module, rewritten, inputs))
     absorbed = _absorbed_classes(module.graph, graph.fx)
     for node in graph.fx.nodes:
         node.meta.pop(ORIGINAL, None)
     return Rewritten(rewritten, kernels, epilogues, absorbed)
+
+
+def _protect_negative_bases(module: fx.GraphModule) -> None:
+    """FX writes `(-1) ** x` as `-1 ** x`. The original is mended too, because a backend runs it."""
+    for part in module.modules():
+        nodes = part.graph.nodes if isinstance(part, fx.GraphModule) else ()
+        for node in nodes:
+            if node.target is operator.pow and is_number(node.args[0]) and node.args[0] < 0:
+                node.target = calls.power
+                part.recompile()  # type: ignore[operator]
+
+
+def _keep_real_layouts(rewritten: fx.GraphModule, orders: Orders) -> None:
+    """A real convolution may choose another layout than Dynamo's example has, as at batch 1."""
+    results = rewritten.graph.output_node().all_input_nodes
+    for result in results:
+        if result.target is calls.in_order and result.meta.get(ORIGINAL) in orders:
+            result.update_arg(1, orders[result.meta[ORIGINAL]])
+    rewritten.recompile()
 
 
 def _absorbed_classes(original: fx.Graph, rewritten: fx.Graph) -> set[type]:

@@ -258,13 +258,16 @@ def adapt_to_new_strides(graph: Graph) -> None:
         if not is_tensor(result) or memory_of(result) & inputs:
             continue
         # Our result for images may be channels-last where the original's is not.
-        original = result.meta.get(ORIGINAL, result) if rank(result) > 3 else result
-        if not _is_dense(original):
+        original = result.meta.get(ORIGINAL, result)
+        is_crop = graph.has_images and 0 not in map(hint, value(original).stride())
+        if not (is_crop or _is_dense(original)):
             continue
         order = axis_order(original)
         # A transposed stream of tokens stays contiguous; see `suits_kernels`.
         if rank(result) != 3 or order == [0, 1, 2]:
-            graph.output.replace_input_with(result, graph.call(calls.in_order, result, order))
+            ordered = graph.call(calls.in_order, result, order)
+            ordered.meta[ORIGINAL] = original
+            graph.output.replace_input_with(result, ordered)
 
 
 def _is_dense(node: Node) -> bool:
