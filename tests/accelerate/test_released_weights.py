@@ -11,11 +11,13 @@ from support.small_models import kernel_counts, relative_error, released
 each_half = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 
-def picture(size, device):
-    """A disc and stripes on a gradient, in [-1, 1]."""
+def pictures(count, size, device):
+    """Striped discs on gradients, in [-1, 1]. The error of a single small one varies by 9%."""
     y, x = torch.meshgrid(*[torch.linspace(-1, 1, size)] * 2, indexing="ij")
-    disc = (x.square() + y.square() < 0.3).float()
-    return torch.stack([x * (1 - disc), (9 * y).sin() * disc, x * y])[None].to(device)
+    number = torch.arange(1, count + 1)[:, None, None]
+    disc = (x.square() + y.square() < number / count).float()
+    colors = [x * (1 - disc), (2 * number * y).sin() * disc, (number * x * y).cos()]
+    return torch.stack(colors, 1).to(device)
 
 
 def assert_as_close_as_stock(model, run, x, dtype):
@@ -38,7 +40,7 @@ def assert_as_close_as_stock(model, run, x, dtype):
 @torch.no_grad()
 def test_a_decoded_picture_is_as_close_to_float32_as_stock_s(device, dtype):
     vae = released(diffusers.AutoencoderKL, "stabilityai/sd-vae-ft-mse", device)
-    z = vae.encode(picture(512 if device == "cuda" else 48, device)).latent_dist.mean
+    z = vae.encode(pictures(8, 256 if device == "cuda" else 32, device)).latent_dist.mean
     assert_as_close_as_stock(vae, lambda z: vae.decode(z).sample, z, dtype)
 
 
@@ -46,5 +48,5 @@ def test_a_decoded_picture_is_as_close_to_float32_as_stock_s(device, dtype):
 @torch.no_grad()
 def test_predicted_noise_is_as_close_to_float32_as_stock_s(device, dtype):
     unet = released(diffusers.UNet2DModel, "google/ddpm-cifar10-32", device)
-    x = (picture(32, device) + torch.randn(2, 3, 32, 32).to(device)) / 2**0.5
+    x = (pictures(2, 32, device) + torch.randn(2, 3, 32, 32).to(device)) / 2**0.5
     assert_as_close_as_stock(unet, lambda x: unet(x, 256).sample, x, dtype)

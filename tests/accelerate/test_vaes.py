@@ -1,6 +1,7 @@
 """VAEs and UNets, compared with the stock ones."""
 
 import copy
+import json
 import pickle
 
 import diffusers
@@ -25,13 +26,15 @@ def fused(run, *arguments):
     return result, kernel_counts(ran)
 
 
-def planar_convolutions(run, *arguments):
+def planar_convolutions(file, run, *arguments):
     """Counts with the profiler, because a hook or a dispatch mode would keep the model stock."""
     with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as trace:
         run(*arguments)
-    events = [event for event in trace.events() if event.name == "aten::_convolution"]
+    trace.export_chrome_trace(str(file))
+    events = json.loads(file.read_text())["traceEvents"]
+    events = [event for event in events if event.get("name") == "aten::_convolution"]
     assert len(events) > 5
-    return sum(event.structured_input_strides[0][1] != 1 for event in events)
+    return sum(event["args"]["Input Strides"][0][1] != 1 for event in events)
 
 
 def norms_in(network):
@@ -41,7 +44,7 @@ def norms_in(network):
 
 
 @pytest.mark.parametrize("name", vaes.VAES)
-def test_both_directions_match_stock_with_every_norm_fused(device, name):
+def test_both_directions_match_stock_with_every_norm_fused(device, name, tmp_path):
     vae = vaes.build(name, device)
     weights = {key: (w.clone(), w.stride()) for key, w in vae.state_dict().items()}
     work = [
@@ -58,7 +61,8 @@ def test_both_directions_match_stock_with_every_norm_fused(device, name):
         # The causal VAEs run three times, and their attention's norm is stock.
         calls, stock_norms = (3, 1) if name in vaes.HAND_WRITTEN else (1, 0)
         assert norms == calls * (norms_in(network) - stock_norms)
-        assert planar_convolutions(run, vae, given) <= 1  # the one outside the network
+        # One convolution lies outside the network.
+        assert planar_convolutions(tmp_path / f"{run.__name__}.json", run, vae, given) <= 1
     fused_paths = {entry.path for entry in ditfuse.explain(vae).fused}
     assert {"encoder", "decoder"} <= fused_paths
     for key, w in vae.state_dict().items():

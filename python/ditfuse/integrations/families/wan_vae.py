@@ -158,8 +158,8 @@ def _behind(history: Tensor | None, x: Tensor, write: Writer) -> Tensor:
     return frames
 
 
-def _causal(conv: Any, x: Tensor, write: Writer, cache: Cache, index: list[int]) -> Tensor:
-    """The convolution of `write(x)`, without its bias. It uses and advances one cache entry."""
+def _causal_input(x: Tensor, write: Writer, cache: Cache, index: list[int]) -> Tensor:
+    """`write(x)` as a causal convolution's input. It uses and advances one cache entry."""
     history = None if cache is None else cache[index[0]]
     frames = _behind(history if isinstance(history, Tensor) else None, x, write)
     if cache is not None:
@@ -167,8 +167,7 @@ def _causal(conv: Any, x: Tensor, write: Writer, cache: Cache, index: list[int])
         is_short = frames.shape[2] <= _CACHED_FRAMES
         cache[index[0]] = frames if is_short else frames[:, :, -_CACHED_FRAMES:].clone()
         index[0] += 1
-    del history
-    return _convolve(conv, frames)
+    return frames
 
 
 def _with_bias(conv: Any, result: Tensor) -> Tensor:
@@ -199,8 +198,11 @@ def residual_block(block: Any, x: Tensor, feat_cache: Cache = None, feat_idx: An
     if (refusal := _refusal(block, x) or _lacks_index(feat_cache, feat_idx)) is not None:
         return refusal
     residual, bias = layouts.to_channels_last(x), block.conv2.bias
-    h = _causal(block.conv1, residual, _norm_silu(block.norm1), feat_cache, feat_idx)
-    h = _causal(block.conv2, h, _norm_silu(block.norm2, block.conv1.bias), feat_cache, feat_idx)
+    # Each step replaces h, so that the one before is freed at once.
+    h = _causal_input(residual, _norm_silu(block.norm1), feat_cache, feat_idx)
+    h = _convolve(block.conv1, h)
+    h = _causal_input(h, _norm_silu(block.norm2, block.conv1.bias), feat_cache, feat_idx)
+    h = _convolve(block.conv2, h)
     if not isinstance(shortcut := block.conv_shortcut, nn.Identity):
         residual = _convolve(shortcut, residual)
         if shortcut.bias is not None:
@@ -222,7 +224,7 @@ def _convolve_frames(conv: Any, video: Tensor, samples: int) -> Tensor:
     """Applies a Conv2d to each frame. As in the stock code, each frame stays one block."""
     frames = video.movedim(1, -1).flatten(0, 1).movedim(-1, 1)
     h = F.conv2d(frames, conv.weight, None, conv.stride, conv.padding, conv.dilation, conv.groups)
-    return _as_stock(conv, _with_bias(conv, h)).unflatten(0, (samples, -1)).transpose(1, 2)
+    return torch.unflatten(_as_stock(conv, _with_bias(conv, h)), 0, (samples, -1)).transpose(1, 2)
 
 
 @fuses(
@@ -246,7 +248,9 @@ def upsample(layer: Any, x: Tensor, feat_cache: Cache = None, feat_idx: Any = No
             feat_cache[feat_idx[0]] = _NO_FRAMES_YET
             feat_idx[0] += 1
         else:
-            h = _causal(layer.time_conv, x, bias_residual_add, feat_cache, feat_idx)
+            h = _convolve(
+                layer.time_conv, _causal_input(x, bias_residual_add, feat_cache, feat_idx)
+            )
             # The halves of the channels are two consecutive frames. Upsampling reads them in place.
             h = _with_bias(layer.time_conv, h).transpose(1, 2).flatten(0, 1)
             h = h.unflatten(1, (2, -1)).transpose(1, 2)
@@ -300,15 +304,16 @@ def _run_network(
 ) -> Any:
     if (refusal := _refusal(network, x) or _lacks_index(cache, index)) is not None:
         return refusal
-    h = _with_bias(network.conv_in, _causal(network.conv_in, x, bias_residual_add, cache, index))
+    h = _convolve(network.conv_in, _causal_input(x, bias_residual_add, cache, index))
+    h = _with_bias(network.conv_in, h)
     was_free, _layout.is_free = _layout.is_free, True
     try:
         for layer in layers:
             h = layer(h) if cache is None else layer(h, feat_cache=cache, feat_idx=index)
     finally:
         _layout.is_free = was_free
-    h = _causal(network.conv_out, h, _norm_silu(network.norm_out), cache, index)
-    h = _as_stock(network.conv_out, h)
+    h = _causal_input(h, _norm_silu(network.norm_out), cache, index)
+    h = _as_stock(network.conv_out, _convolve(network.conv_out, h))
     bias = network.conv_out.bias
     # A picture's three channels are too few for our kernel.
     return h if bias is None else h.add_(bias[:, None, None, None])
