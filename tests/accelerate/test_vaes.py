@@ -239,3 +239,21 @@ def test_a_list_of_layers_may_hold_none(device):
     got, ran = fused(vaes.decode, ditfuse.accelerate(vae), vaes.latents(vae))
     assert ran["group_norm+silu"] == norms_in(vae.decoder)
     assert_matches(got, expected)
+
+
+@pytest.mark.parametrize("name", ["kl", "wan22"])
+@torch.no_grad()
+def test_a_compiler_gets_the_stock_decoder_as_one_graph(device, name, compiler):
+    vae = vaes.build(name, device)
+    z = vaes.latents(vae, 1)
+
+    def decode(z):
+        if name == "kl":
+            return vae.decoder(z)
+        return vae.decoder(z, feat_cache=[None] * 40, feat_idx=[0], first_chunk=True)
+
+    expected = decode(z)
+    ditfuse.accelerate(vae)
+    with launches() as ran:
+        assert torch.equal(compiler(decode, backend="eager")(z), expected)
+    assert not ran

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from ditfuse._core.images import is_channels_last
+from ditfuse._core.torch_private import is_recording
 from ditfuse.integrations import formulas, streams
 from ditfuse.integrations.formulas import eps_of, has_bias, is_plain, spans_one_axis
 from ditfuse.integrations.fusion import Declined, fuses
@@ -31,6 +32,7 @@ _UNUSUAL_INPUT = Declined(
 _OTHER_SHAPE = Declined("its input does not have the shape that the layer was built for")
 _NO_BATCH = Declined("its input has no batch axis")
 _PERMUTED = Declined("its input has permuted axes, whose order the stock code keeps")
+_RECORDED = Declined("it is left to whatever is tracing it")
 _UNSAVEABLE = Declined("its input is an inference tensor, which cannot be saved for the backward")
 
 
@@ -113,6 +115,9 @@ def fp32_layer_norm(norm: Any, inputs: Tensor) -> Any:
 
 @fuses(TorchSource(nn.GroupNorm), unless={_AUTOCAST: _autocasts})
 def torch_group_norm(norm: Any, input: Tensor) -> Any:
+    # Inductor chooses the layout around its convolutions, which our op would undo.
+    if is_recording():
+        return _RECORDED
     if _is_unusual(input):
         return _UNUSUAL_INPUT
     # PyTorch refuses groups of one value in a batch of one.
@@ -122,7 +127,7 @@ def torch_group_norm(norm: Any, input: Tensor) -> Any:
         or input.numel() <= norm.num_groups
     ):
         return _OTHER_SHAPE
-    if not is_dynamo_compiling() and torch.is_grad_enabled() and input.is_inference():
+    if torch.is_grad_enabled() and input.is_inference():
         return _UNSAVEABLE
     # PyTorch keeps a channels-last layout only on the CPU.
     keeps_layout = input.device.type == "cpu" and input.dim() > 3 and is_channels_last(input)
