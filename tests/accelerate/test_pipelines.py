@@ -37,10 +37,9 @@ def test_a_pipeline_makes_the_same_video(device, placement, accelerated_first):
         with launches() as ran:
             assert_matches(generate(pipe), expected)
         assert kernel_counts(ran)["timestep_embedding"] == 8 and kernel_counts(ran)["rmsnorm"]
-    assert {entry.path.partition(".")[0] for entry in ditfuse.explain(pipe).fused} == {
-        "text_encoder",
-        "transformer",
-    }
+    # Sequential offload hooks every convolution of the VAE.
+    models = {"text_encoder", "transformer", *(() if "sequential" in placement else ["vae"])}
+    assert {entry.path.partition(".")[0] for entry in ditfuse.explain(pipe).fused} == models
     with launches() as ran:
         assert_matches(generate(ditfuse.restore(pipe)), expected)
     assert not ran
