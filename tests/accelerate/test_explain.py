@@ -207,9 +207,11 @@ def test_the_blocks_of_an_unknown_transformer_are_named():
 def test_a_unet_with_only_its_timesteps_fused_warns():
     with torch.device("meta"):
         unet = diffusers.UNet2DConditionModel()
-    # These would be fused one by one, even in blocks that cannot be traced without values.
-    for path in [path for path, m in unet.named_modules() if isinstance(m, nn.GroupNorm)]:
-        unet.set_submodule(path, nn.Identity())
+    # PyTorch's own class would be fused by itself, even in blocks that have no values to trace.
+    subclass = type("OwnGroupNorm", (nn.GroupNorm,), {})
+    for module in unet.modules():
+        if isinstance(module, nn.GroupNorm):
+            module.__class__ = subclass
     with pytest.warns(RuntimeWarning, match="fused nothing in the repeated blocks"):
         ditfuse.accelerate(unet)
     assert [entry.kind for entry in ditfuse.explain(unet).fused] == ["Timesteps"]

@@ -136,7 +136,7 @@ def _entries(models: Mapping[str, nn.Module]) -> Iterator[tuple[nn.Module, Entry
                 bypassed.update(getattr(module, name, None) for name in fusion.bypasses)  # type: ignore[misc]
         elif mark:
             # The parts of a block are of interest only once they have been called by themselves.
-            is_part = module not in traced and not hasattr(module, "processor")
+            is_part = not (module in traced or module in blocks or hasattr(module, "processor"))
             if around is not _PENDING and not (is_part and mark.outcome is None):
                 outcome = _traced_outcome(module, mark)
         elif hasattr(module, "processor") and hasattr(module, "set_processor"):
