@@ -15,6 +15,19 @@ DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 SHARES = 5
 
 
+@pytest.fixture(autouse=True, scope="session")
+def exact_vector_math():
+    """Calls each of MKL's vector functions on one thread first.
+
+    MKL chooses a function's kernel at its first call. If several threads make that call at once,
+    one of them may run a less exact kernel (https://github.com/pytorch/pytorch/issues/188792), and
+    then a stock model does not give the same bits twice.
+    """
+    for dtype in (torch.float32, torch.float64):
+        for name in ("cos", "sin", "tanh", "exp", "log", "log2", "sqrt", "erf", "erfc"):
+            getattr(torch, name)(torch.ones(1, dtype=dtype))
+
+
 @pytest.fixture(params=DEVICES, scope="session")
 def device(request):
     return request.param
