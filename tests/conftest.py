@@ -63,6 +63,18 @@ def exact_convolutions(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
+@pytest.fixture
+def fp8_card(device, monkeypatch):
+    """`quantize_` asks for a card with FP8 instructions, though it needs none for the weights."""
+    if device == "cpu":
+        monkeypatch.setattr("torchao.quantization.quant_api.is_sm_at_least_89", lambda: True)
+        monkeypatch.setattr(
+            "torchao.quantization.quant_api._check_hardware_support", lambda g: None
+        )
+    elif torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("torchao needs a card with FP8 instructions")
+
+
 @pytest.fixture(params=range(SHARES))
 def share(request):
     """Splits a long list among several tests, so that parallel workers can divide it."""

@@ -83,6 +83,14 @@ void Call::require_rows(const char* name, int64_t rows) const {
   if (rows > kMaxRows) fail(name, " is limited to 2^31 - 1 rows, got ", rows);
 }
 
+void Call::require_row_shape(const View& x, int64_t more_columns) const {
+  if (x.rank() == 0) fail(x.name, " must have at least one axis, got []");
+  const int64_t width = x.width() + more_columns;
+  if (x.rows() == 0 || width == 0) return;
+  require_rows(x.name, x.rows());
+  if (width > kMaxRows) fail(x.name, " is limited to a width of 2^31 - 1, got ", width);
+}
+
 void Call::require_eps(double eps) const {
   if (!(eps >= 0) || std::isinf(eps)) fail("eps must be finite and not negative, got ", eps);
 }

@@ -53,6 +53,8 @@ class Call {
   void require_same_shape(const View& view, const View& like) const;
   void require_vector(const View& view, int64_t size) const;
   void require_rows(const char* name, int64_t rows) const;
+  // What the row engine needs of x, whose rows it makes `more_columns` wider.
+  void require_row_shape(const View& x, int64_t more_columns = 0) const;
   void require_eps(double eps) const;
 
   // Checks the caller's `out` tensor, or allocates one if none is given. Call it after all the

@@ -9,10 +9,11 @@ namespace {
 // PyTorch's code for each DType, in DType's order.
 const std::array<int32_t, static_cast<size_t>(DType::kOther)>& dtype_codes() {
   static const std::array codes = {
-      aoti_torch_dtype_float16(), aoti_torch_dtype_bfloat16(), aoti_torch_dtype_float32(),
-      aoti_torch_dtype_float64(), aoti_torch_dtype_int8(),     aoti_torch_dtype_uint8(),
-      aoti_torch_dtype_int16(),   aoti_torch_dtype_uint16(),   aoti_torch_dtype_int32(),
-      aoti_torch_dtype_uint32(),  aoti_torch_dtype_int64(),    aoti_torch_dtype_uint64()};
+      aoti_torch_dtype_float16(),      aoti_torch_dtype_bfloat16(), aoti_torch_dtype_float32(),
+      aoti_torch_dtype_float64(),      aoti_torch_dtype_int8(),     aoti_torch_dtype_uint8(),
+      aoti_torch_dtype_int16(),        aoti_torch_dtype_uint16(),   aoti_torch_dtype_int32(),
+      aoti_torch_dtype_uint32(),       aoti_torch_dtype_int64(),    aoti_torch_dtype_uint64(),
+      aoti_torch_dtype_float8_e4m3fn()};
   return codes;
 }
 

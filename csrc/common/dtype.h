@@ -30,6 +30,7 @@ enum class DType : uint8_t {
   kUInt32,
   kInt64,
   kUInt64,
+  kFloat8,  // e4m3, which kernels only write
   kOther,
 };
 
@@ -40,9 +41,9 @@ struct DTypeInfo {
 
 inline DTypeInfo info(DType dtype) {
   static constexpr DTypeInfo kInfo[] = {
-      {"float16", 2}, {"bfloat16", 2}, {"float32", 4},      {"float64", 8}, {"int8", 1},
-      {"uint8", 1},   {"int16", 2},    {"uint16", 2},       {"int32", 4},   {"uint32", 4},
-      {"int64", 8},   {"uint64", 8},   {"another dtype", 1}};
+      {"float16", 2}, {"bfloat16", 2}, {"float32", 4},       {"float64", 8},      {"int8", 1},
+      {"uint8", 1},   {"int16", 2},    {"uint16", 2},        {"int32", 4},        {"uint32", 4},
+      {"int64", 8},   {"uint64", 8},   {"float8_e4m3fn", 1}, {"another dtype", 1}};
   static_assert(sizeof kInfo / sizeof *kInfo == static_cast<int>(DType::kOther) + 1);
   return kInfo[static_cast<int>(dtype)];
 }
@@ -169,6 +170,11 @@ DITFUSE_HOST_DEVICE T from_float(float value) {
     return {static_cast<uint16_t>(half | ((bit_cast<uint32_t>(value) >> 16) & 0x8000u))};
 #endif
   }
+}
+
+DITFUSE_HOST_DEVICE float round_to(DType dtype, float value) {
+  with_float_type(dtype, [&](auto type) { value = to_float(from_float<decltype(type)>(value)); });
+  return value;
 }
 
 template <class T>

@@ -63,16 +63,20 @@ struct Block {
   int shared_bytes = 0;
 };
 
+// No kernel that is passed to the next two functions declares more static shared memory than this.
+inline constexpr int kStaticShared = 1024;
+
+inline bool needs_opt_in(const Block& block) {
+  return block.shared_bytes + kStaticShared > 48 * 1024;
+}
+
 // How many such blocks the current device can run at once, or 0 if a block needs more shared memory
 // than it has. Opts the kernel in to more than 48 KB where needed.
 template <class Kernel>
 int resident_blocks(Kernel kernel, const Block& block) {
-  // No kernel that is passed here declares more static shared memory than this.
-  constexpr int kStaticShared = 1024;
-  constexpr int kSharedWithoutOptIn = 48 * 1024;
   int device = 0, multiprocessors = 0, each = 0;
   check_cuda(cudaGetDevice(&device));
-  if (block.shared_bytes + kStaticShared > kSharedWithoutOptIn) {
+  if (needs_opt_in(block)) {
     int most = 0;
     check_cuda(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
     most -= kStaticShared;

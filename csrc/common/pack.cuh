@@ -91,28 +91,32 @@ struct Pack {
     for (uint32_t& word : words) asm volatile("" : "+r"(word));
   }
 
-  // Rounds and writes values[0] to values[kCount - 1].
-  static DITFUSE_DEVICE void store(char* address, const float* values) {
-    static_assert(kWords <= 4);
-    uint32_t from[kWords];
+  // Rounds values[0] to values[kCount - 1].
+  static DITFUSE_DEVICE Pack of(const float* values) {
+    Pack pack;
     DITFUSE_UNROLL
     for (int w = 0; w < kWords; ++w) {
       if constexpr (std::is_same_v<T, float>) {
-        from[w] = __float_as_uint(values[w]);
+        pack.words[w] = __float_as_uint(values[w]);
       } else if constexpr (std::is_same_v<T, BFloat16>) {
-        from[w] = bit_cast<uint32_t>(__floats2bfloat162_rn(values[2 * w], values[2 * w + 1]));
+        pack.words[w] = bit_cast<uint32_t>(__floats2bfloat162_rn(values[2 * w], values[2 * w + 1]));
       } else {
         static_assert(std::is_same_v<T, Half>, "no conversion from float32 to this type");
-        from[w] = bit_cast<uint32_t>(__floats2half2_rn(values[2 * w], values[2 * w + 1]));
+        pack.words[w] = bit_cast<uint32_t>(__floats2half2_rn(values[2 * w], values[2 * w + 1]));
       }
     }
+    return pack;
+  }
+
+  DITFUSE_DEVICE void store(char* address) const {
+    static_assert(kWords <= 4);
     if constexpr (kWords == 1) {
-      asm volatile("st.global.u32 [%0], %1;" ::"l"(address), "r"(from[0]));
+      asm volatile("st.global.u32 [%0], %1;" ::"l"(address), "r"(words[0]));
     } else if constexpr (kWords == 2) {
-      asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(from[0]), "r"(from[1]));
+      asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(words[0]), "r"(words[1]));
     } else {
-      asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(from[0]),
-                   "r"(from[1]), "r"(from[2]), "r"(from[3]));
+      asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]),
+                   "r"(words[1]), "r"(words[2]), "r"(words[3]));
     }
   }
 };

@@ -25,6 +25,13 @@ struct Max {
   DITFUSE_HOST_DEVICE auto operator()(A a, B b) const {
     return a > b || a != a ? a : b;
   }
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  DITFUSE_DEVICE float operator()(float a, float b) const {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+#endif
 };
 
 // Two sums that are reduced together, so that they share one barrier.

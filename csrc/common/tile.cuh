@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "common/fp8.h"
 #include "common/pack.cuh"
 #include "common/prefetch.cuh"
 #include "common/tile.h"
@@ -37,6 +38,8 @@ class TileShape {
   }
 
   DITFUSE_DEVICE int64_t column(int i) const { return first_ + (i / kRun * pitch_ + i % kRun); }
+  DITFUSE_DEVICE bool holds(int run) const { return run * pitch_ < remaining_; }
+  DITFUSE_DEVICE bool starts_row() const { return first_ == 0 && holds(0); }
 
   template <class F>
   DITFUSE_DEVICE void each(F&& f) const {
@@ -58,8 +61,6 @@ class TileShape {
   }
 
  protected:
-  DITFUSE_DEVICE bool holds(int run) const { return run * pitch_ < remaining_; }
-
   // Calls f(run, address) for the runs within the row.
   template <class F>
   DITFUSE_DEVICE void each_address(char* data, int64_t stride, F&& f) const {
@@ -133,7 +134,7 @@ class PackedTile : public TileShape<kCount, kPacks> {
   template <class U = T>
   DITFUSE_DEVICE void store(const Span& span, const typename Shape::Values& values) const {
     this->each_address(span.data, sizeof(U), [&](int pack, char* address) {
-      Pack<U, kCount>::store(address, values.values + pack * kCount);
+      Pack<U, kCount>::of(values.values + pack * kCount).store(address);
     });
   }
 
@@ -142,8 +143,29 @@ class PackedTile : public TileShape<kCount, kPacks> {
     this->each_address(span.data, sizeof(float), [&](int pack, char* address) {
       DITFUSE_UNROLL
       for (int i = 0; i < kCount; i += 4) {
-        Pack<float, 4>::store(address + i * sizeof(float), values.values + pack * kCount + i);
+        Pack<float, 4>::of(values.values + pack * kCount + i).store(address + i * sizeof(float));
       }
+    });
+  }
+
+  DITFUSE_DEVICE void round(DType, typename Shape::Values& values) const {
+    Loaded rounded;
+    DITFUSE_UNROLL
+    for (int pack = 0; pack < kPacks; ++pack) {
+      rounded.packs[pack] = Pack<T, kCount>::of(values.values + pack * kCount);
+    }
+    this->each([&](int i) { values[i] = rounded[i]; });
+  }
+
+  // The row must be aligned to kCount bytes.
+  DITFUSE_DEVICE void store_fp8(char* row, const typename Shape::Values& values) const {
+    this->each_address(row, 1, [&](int pack, char* address) {
+      Pack<uint8_t, kCount> bytes;
+      DITFUSE_UNROLL
+      for (int i = 0; i < kCount; i += 4) {
+        bytes.words[i / 4] = to_fp8x4(values.values + pack * kCount + i);
+      }
+      bytes.store(address);
     });
   }
 
@@ -222,6 +244,18 @@ class ElementTile : public TileShape<1, kCount, kGroupSize> {
 
   DITFUSE_DEVICE void store_gradient(const Span& span, const Floats<kCount>& values) const {
     store(span, values);
+  }
+
+  DITFUSE_DEVICE void round(DType dtype, Floats<kCount>& values) const {
+    round_values(*this, dtype, values);
+  }
+
+  DITFUSE_DEVICE void store_fp8(char* row, const Floats<kCount>& values) const {
+    uint32_t words[kCount / 4];
+    DITFUSE_UNROLL
+    for (int i = 0; i < kCount; i += 4) words[i / 4] = to_fp8x4(values.values + i);
+    this->each_address(
+        row, 1, [&](int i, char* to) { *to = static_cast<char>(words[i / 4] >> i % 4 * 8); });
   }
 
   template <class F>

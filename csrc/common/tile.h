@@ -3,6 +3,7 @@
 //
 //   Values                   an array of one float32 for each of the tile's columns
 //   column(i)                the column that index i stands for
+//   starts_row()             whether the tile holds column 0, as one tile of each row does
 //   each(f)                  calls f(i) for every index. On CUDA that includes columns past the
 //                            row's end, which load as 0 and are never stored or reduced.
 //   reduce(op, f)            folds partial = f(i, partial) over the columns, in a fixed order, and
@@ -12,6 +13,8 @@
 //                            and calls f with its values
 //   store(span, values)      rounds and stores an activation
 //   store_gradient(span, values)  the same for a contiguous row that may be float32 instead
+//   round(dtype, values)     gives the values that storing them as an activation would leave
+//   store_fp8(row, values)   rounds to FP8, and stores into a contiguous row
 //   update(span, f)          replaces contiguous float32 values by f(i, value); not in PackedTile
 //   prefetch_l1(span, n)     hints that load_parameter(span) comes later. A row may give
 //                            kMaxL1Prefetches such hints, numbered by n. For the row engine only.
@@ -48,5 +51,14 @@ struct Lazy {
 
   DITFUSE_HOST_DEVICE float operator[](int i) const { return f(i); }
 };
+
+// `round`, for a tile that learns its dtype only at run time.
+template <class Tile>
+DITFUSE_HOST_DEVICE void round_values(const Tile& tile, DType dtype,
+                                      typename Tile::Values& values) {
+  with_float_type(dtype, [&](auto type) {
+    tile.each([&](int i) { values[i] = to_float(from_float<decltype(type)>(values[i])); });
+  });
+}
 
 }  // namespace ditfuse

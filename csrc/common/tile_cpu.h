@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <type_traits>
 
+#include "common/fp8.h"
 #include "common/long_floats.h"
 #include "common/tile.h"
 
@@ -46,6 +47,7 @@ class CpuTile {
       : begin_(begin), count_(static_cast<int>(std::min<int64_t>(width - begin, kSize))) {}
 
   int64_t column(int i) const { return begin_ + i; }
+  bool starts_row() const { return begin_ == 0; }
 
   Values load(const Span& span) const {
     Values values;
@@ -60,6 +62,14 @@ class CpuTile {
 
   void store_gradient(const Span& span, const Values& values) const { store(span, values); }
   void prefetch_l1(const Span&, int) const {}
+
+  void round(DType dtype, Values& values) const { round_values(*this, dtype, values); }
+
+  void store_fp8(char* row, const Values& values) const {
+    char* __restrict const bytes = row + begin_;
+    const float* const floats = values.data();
+    each([&](int i) { bytes[i] = static_cast<char>(to_fp8(floats[i])); });
+  }
 
   template <class F>
   void update(const Span& span, F&& f) const {

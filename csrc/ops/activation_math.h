@@ -67,6 +67,10 @@ struct GeluExact {
 
 enum class ActivationKind : uint8_t { kSilu, kGeluTanh, kGeluExact };
 
+inline ActivationKind gelu_kind(bool tanh) {
+  return tanh ? ActivationKind::kGeluTanh : ActivationKind::kGeluExact;
+}
+
 // Calls f with one of the three structs above. A program that is never given kSilu can leave its
 // code out of the kernel.
 template <bool kWithSilu, class F>

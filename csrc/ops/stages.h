@@ -169,6 +169,19 @@ struct Activate {
   }
 };
 
+// A first stage: values = f(inputs), or with kGated f(inputs) * b.
+template <bool kGated, class Tile, class Inputs>
+DITFUSE_HOST_DEVICE void activate(const Tile& tile, ActivationKind kind, const Inputs& inputs,
+                                  [[maybe_unused]] const Span& b, typename Tile::Values& values) {
+  if constexpr (kGated) {
+    const auto factors = tile.load(b);  // before the arithmetic, so that both loads overlap
+    Activate<true>{kind}(tile, inputs, values);
+    tile.each([&](int i) { values[i] *= factors[i]; });
+  } else {
+    Activate<false>{kind}(tile, inputs, values);
+  }
+}
+
 // Rounds the values to the destination's dtype and stores them. It leaves them unrounded for any
 // later stage.
 struct Store {

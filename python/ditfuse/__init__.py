@@ -2,7 +2,7 @@
 
 # This comes first, because it checks PyTorch's version before anything relies on it.
 from ditfuse._core import extension as _extension  # isort: skip
-from ditfuse import nn, reference
+from ditfuse import fp8, nn, reference
 from ditfuse.integrations.api import accelerate, explain, restore
 from ditfuse.integrations.compare import Comparison, compare
 from ditfuse.ops.activation import gelu, gelu_mul, silu_mul
@@ -22,6 +22,7 @@ __all__ = [
     "channel_rmsnorm",
     "compare",
     "explain",
+    "fp8",
     "fused_norm_scale_shift",
     "fused_scale_residual_norm_scale_shift",
     "gelu",

@@ -17,6 +17,7 @@ from ditfuse._core.images import is_channels_last
 __all__ = [
     "bias_residual_add",
     "channel_rmsnorm",
+    "fp8_quantize",
     "fused_norm_scale_shift",
     "fused_scale_residual_norm_scale_shift",
     "gelu",
@@ -347,3 +348,16 @@ def upsample_nearest(input: Tensor, height: int = 2, width: int = 2, frames: int
     for axis, factor in zip(range(-1, 1 - input.dim(), -1), (width, height, frames), strict=False):
         h = h.repeat_interleave(factor, axis)
     return _channels_last_result(h, input)
+
+
+def fp8_quantize(
+    x: Tensor, *, min_scale: float = 0.0, prefix: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """`ditfuse.fp8.quantize`. The other functions there are this of a plain op's result."""
+    rows = (x if prefix is None else torch.cat([prefix, x], -1)).float()
+    largest = F.pad(rows.abs(), (0, 1)).amax(-1, keepdim=True)  # A row may have no columns.
+    # On CUDA, PyTorch divides by a Python number by multiplying with its reciprocal.
+    scale = largest / torch.full_like(largest, torch.finfo(torch.float8_e4m3fn).max)
+    scale = scale.clamp(min=max(min_scale, torch.finfo(torch.float32).tiny))
+    scale = torch.where(scale.isfinite(), scale, math.nan)
+    return (rows / scale).to(torch.float8_e4m3fn).contiguous(), scale.contiguous()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from support.call import DTYPES, assert_same_bits, launches, overload, public_ops
+from support.call import DTYPES, assert_same_bits, launches, overload, public_ops, widened
 from support.cases import (
     GRADIENTS,
     OPS,
@@ -15,6 +15,7 @@ from support.cases import (
     build,
     each_case,
     each_entry,
+    inference_only,
     with_out,
     without_product,
 )
@@ -24,7 +25,9 @@ from support.spec import TOKENS, B
 
 def test_every_registered_op_has_a_spec():
     """If this fails for a new op, describe the op in a module of tests/specs."""
-    assert {op.removesuffix("_out").removesuffix("_backward") for op in public_ops()} == set(OPS)
+    forward = {op.removesuffix("_out").removesuffix("_backward") for op in public_ops()}
+    # fp8_linear has no kernel of ours. Its tests are in ops/test_fp8_linear.py.
+    assert forward == {*OPS, "fp8_linear"}
     assert {op for op in public_ops() if "backward" in op} == {f"{op}_backward" for op in GRADIENTS}
     for op in OPS.values():
         # This also fails if another op has a case of the same name, which would hide this one.
@@ -54,7 +57,8 @@ def test_no_extra_launch(device, name):
 @each_case
 def test_opcheck(device, name):
     call = build(name, device, torch.float32)
-    torch.library.opcheck(*call.map_floats(lambda t: t.detach().requires_grad_()).schema_call())
+    trainable = call.map_floats(lambda t: t.detach().requires_grad_(not call.is_fp8))
+    torch.library.opcheck(*trainable.schema_call())
     if call.has_out:
         torch.library.opcheck(*call.schema_call([torch.zeros_like(r) for r in call.function()]))
 
@@ -130,7 +134,7 @@ def test_new_results_are_written_in_full(device, name):
         # The allocator reuses these blocks for the next results, so an unwritten element is NaN.
         poisoned = [result.fill_(math.nan) for result in call.function()]
         del poisoned
-        assert not any(result.isnan().any() for result in call.function())
+        assert not any(widened(result).isnan().any() for result in call.function())
 
 
 def guarded(result, margin):
@@ -185,6 +189,19 @@ def test_out_refuses_gradients(device, name, entry):
         assert_same_bits(getattr(trainable, entry)(out), call.function())
 
 
+@inference_only
+@each_entry
+def test_an_op_for_inference_refuses_gradients_by_name(device, name, entry):
+    call = build(name, device)
+    for operand, tensor in call.tensors.items():
+        if tensor.is_floating_point():
+            trainable = getattr(call.replace(**{operand: tensor.detach().requires_grad_()}), entry)
+            with pytest.raises(RuntimeError, match=f"{call.function_name}: {operand} .*gradient"):
+                trainable()
+            with torch.no_grad():
+                assert_same_bits(trainable(), call.function())
+
+
 @each_case
 def test_cuda_graph_replay_reads_new_values(cuda, name):
     call, later = build(name, cuda), build(name, cuda)
@@ -227,7 +244,7 @@ def test_a_gpu_that_is_not_the_current_one(cuda, name):
             call.replace(**{last: tensor.to("cuda:0")}).function()
 
 
-@pytest.mark.parametrize("op", sorted(set(public_ops()) - {"patch_embed"}))
+@pytest.mark.parametrize("op", sorted(set(public_ops()) - {"patch_embed", "fp8_linear"}))
 def test_the_private_twin_has_the_same_schema(op):
     assert str(overload(f"_{op}")._schema) == str(overload(op)._schema).replace("::", "::_")
 

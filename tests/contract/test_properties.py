@@ -5,14 +5,13 @@ import torch
 from hypothesis import assume, given, note
 from hypothesis import strategies as st
 
-import ditfuse
 from support.call import assert_same_bits, launches
 from support.cases import (
     GRADIENTS,
     OPS,
 )
 from support.gradients import autograd, backward, native_operands, verify_gradients
-from support.oracle import assert_exact, exact, verify
+from support.oracle import assert_exact, assert_float64, exact, verify
 from support.strategies import Drawer
 
 each_op = pytest.mark.parametrize("op", OPS)
@@ -55,8 +54,7 @@ def test_reference_matches_the_oracle(op, data):
     call = call.map_floats(torch.Tensor.double)
     if op == "timestep_embedding":
         call = call.replace(out_dtype=torch.float64)
-    for got, want in zip(call.function(api=ditfuse.reference), exact(call), strict=True):
-        torch.testing.assert_close(got, want.value, equal_nan=True)
+    assert_float64(call.reference(), exact(call))
 
 
 def carve(drawer, storage, like):
@@ -94,6 +92,8 @@ def spoil(drawer, call):
     first = "x" if "x" in names else names[0]
     name = drawer.pick(*(n for n in names if fault == "dtype" or n != first))
     tensor = call.tensors[name]
+    if (name, fault) == ("prefix", "size"):  # A prefix may have any width.
+        fault = "rank"
     if fault == "dtype":
         wrong = {"t": torch.bool, "index": torch.float32}.get(name, torch.int32)
         tensor = tensor.to(drawer.pick(wrong, torch.bool, torch.complex64))
@@ -126,7 +126,7 @@ def test_invalid_calls_are_refused_at_every_entry(device, op, data):
         with launches() as ran, pytest.raises((RuntimeError, ValueError)) as refusal:
             entry()
         assert not ran
-        assert f"ditfuse.{op}: " in str(refusal.value)
+        assert f"ditfuse.{call.function_name}: " in str(refusal.value)
         assert name in str(refusal.value)
     assert all((result == 7).all() for result in out)
 

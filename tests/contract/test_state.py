@@ -7,7 +7,7 @@ from torch._dynamo.testing import CompileCounter
 
 import ditfuse
 from specs.rope import rope
-from support.call import Maker, assert_same_bits
+from support.call import Maker, assert_same_bits, widened
 from support.cases import (
     CASES,
     each_case,
@@ -134,7 +134,7 @@ def test_dependent_launches_equal_serial_ones(cuda, name):
         for source, buffer, late, expected in steps:
             ditfuse.rmsnorm(source, out=buffer)
             for result, want in zip(late.function(), expected, strict=True):
-                wrong |= (result != want).any()
+                wrong |= (widened(result) != widened(want)).any()
     for _ in range(2000 // max(len(steps), 1)):
         graph.replay()
     assert not wrong

@@ -2,6 +2,7 @@
 
 import io
 from functools import partial
+from operator import attrgetter
 
 import pytest
 import torch
@@ -39,7 +40,8 @@ def through_dynamo(call):
     """The Python function, with the arguments that are not tensors as constants."""
     names = list(call.tensors)
     options = {k: v for k, v in call.arguments.items() if k not in names}
-    function = getattr(torch.ops.ditfuse if call.op == "patch_rows" else ditfuse, call.op)
+    package = torch.ops.ditfuse if call.op == "patch_rows" else ditfuse
+    function = attrgetter(call.function_name)(package)
     source = ", ".join([*(f"{n}={n}" for n in names), *(f"{k}={v!r}" for k, v in options.items())])
     scope = {"function": function, "torch": torch}
     return eval(f"lambda {', '.join(names)}, **more: function({source}, **more)", scope)

@@ -5,7 +5,6 @@ import itertools
 import pytest
 import torch
 
-import ditfuse
 from specs.norm import (
     gated_norm,
     plain_norm,
@@ -86,14 +85,14 @@ def test_an_index_equals_the_rows_that_qwen_image_builds(device, dtype):
 
 
 @pytest.mark.parametrize("bad", [-1, 2, 2**31, 2**32, -(2**63)])
-@pytest.mark.parametrize("api", [ditfuse, ditfuse.reference], ids=["kernel", "reference"])
-def test_an_index_out_of_range_makes_its_row_nan(device, bad, api):
+@pytest.mark.parametrize("entry", ["function", "reference"])
+def test_an_index_out_of_range_makes_its_row_nan(device, bad, entry):
     make = Maker(device)
     index = make.integers(2, B, S, dtype=torch.int64)
     index[1, 4] = bad
     calls = list(three_ops(make, *make(3, 2, D), index=index))
     for call in [*calls, calls[1].replace(gate=None), calls[1].replace(scale=None, shift=None)]:
-        for result in call.function(api=api):
+        for result in getattr(call, entry)():
             assert result[1, 4].isnan().all() and result.isnan().sum() == D
 
 

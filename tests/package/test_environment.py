@@ -18,7 +18,7 @@ from support.cases import (
     build,
     each_case,
 )
-from support.oracle import exact
+from support.oracle import assert_float64, exact
 
 
 def python(*arguments, **environment):
@@ -38,7 +38,7 @@ def test_float64_runs_the_reference(device, name):
         if call.has_out:
             assert_same_bits(call.function([torch.zeros_like(r) for r in results]), results)
     assert not ran
-    torch.testing.assert_close(list(results), [result.value for result in exact(call)])
+    assert_float64(results, exact(call))
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def test_an_uncovered_card_gets_the_reference(cuda, uncovered_card, name):
     with launches() as ran, pytest.warns(RuntimeWarning, match="plain PyTorch"):
         results = call.function()
     assert not ran
-    assert_same_bits(results, call.function(api=ditfuse.reference))
+    assert_same_bits(results, call.reference())
 
 
 def test_other_kinds_of_device_are_not_served():

@@ -67,7 +67,7 @@ def test_a_break_would_be_noticed(current, kept):
 
 
 def public_callables():
-    for module in (ditfuse, ditfuse.nn, ditfuse.reference, ditfuse.compat.sglang):
+    for module in (ditfuse, ditfuse.fp8, ditfuse.nn, ditfuse.reference, ditfuse.compat.sglang):
         for name in module.__all__:
             if callable(getattr(module, name)):
                 yield f"{module.__name__}.{name}"

@@ -232,10 +232,14 @@ def indexed_calls(make, width, choices, tokens):
     yield gate_add(*make(2, 3, 2, tokens, width), own, index=make.integers(choices, 3, 1, tokens))
 
 
+# Rows of 2, 3 and 4 vectors a thread: within a warp, across warps, and with idle threads.
+PACKED_VECTORS = (5, 48, 128, 191, 256, 640, 2048)
+DENSE_WIDTHS = (65, 101, 301, 2501, 8195)
+
+
 def variant_calls(make):
     per_vector = 16 // make.dtype.itemsize
-    # Rows of 2, 3 and 4 vectors a thread: within a warp, across warps, and with idle threads.
-    for vectors in (5, 48, 128, 191, 256, 640, 2048):
+    for vectors in PACKED_VECTORS:
         yield from row_calls(make, vectors * per_vector)
         yield from specialized_backward_calls(make, vectors * per_vector)
     # With this many rows, the thread groups of a backward block combine their partial sums.
@@ -244,7 +248,7 @@ def variant_calls(make):
     # With more than 32 choices, the backward sorts the rows by their index.
     for width in (64, 65):
         yield from indexed_calls(make, width, choices=33, tokens=70)
-    for width in (65, 101, 301, 2501, 8195):
+    for width in DENSE_WIDTHS:
         yield from row_calls(make, width)
     if make.dtype == torch.bfloat16:  # The remaining kernels are the same for every dtype.
         yield from row_calls(make, 2**16 + 1, rows=1)

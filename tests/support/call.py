@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import Counter
+from operator import attrgetter
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -22,8 +23,14 @@ def overload(name):
 
 
 def as_tuple(results):
-    results = results if isinstance(results, (tuple, list)) else (results,)
-    return tuple(result for result in results if result is not None)
+    if isinstance(results, (tuple, list)):
+        return tuple(leaf for result in results for leaf in as_tuple(result))
+    return () if results is None else (results,)
+
+
+def widened(tensor):
+    """PyTorch has few functions for FP8, and float32 holds every FP8 value."""
+    return tensor.float() if tensor.dtype == torch.float8_e4m3fn else tensor
 
 
 class Call:
@@ -50,6 +57,15 @@ class Call:
         return next(iter(self.tensors.values()))
 
     @property
+    def is_fp8(self):
+        return self.op.startswith("fp8_")
+
+    @property
+    def function_name(self):
+        """Within the package."""
+        return self.op.replace("fp8_", "fp8.")
+
+    @property
     def has_out(self):
         return hasattr(torch.ops.ditfuse, f"{self.op}_out")
 
@@ -62,14 +78,24 @@ class Call:
     def map_floats(self, function):
         return self.map(lambda t: function(t) if t.is_floating_point() else t)
 
-    def function(self, out=None, api=ditfuse):
+    def function(self, out=None):
         """Calls the Python function, and returns the results as a tuple."""
         if self.op == "patch_rows":  # It has no Python function.
             return self.operator()
+        function = attrgetter(self.function_name)(ditfuse)
         if out is None:
-            return as_tuple(getattr(api, self.op)(**self.arguments))
+            return as_tuple(function(**self.arguments))
         out = (*out, None)[:2] if len(overload(self.op)._schema.returns) == 2 else out[0]
-        return as_tuple(getattr(api, self.op)(**self.arguments, out=out))
+        return as_tuple(function(**self.arguments, out=out))
+
+    def reference(self):
+        """Calls the op's definition in `ditfuse.reference`, and returns the results as a tuple."""
+        if not self.is_fp8 or self.op == "fp8_quantize":
+            return as_tuple(getattr(ditfuse.reference, self.op)(**self.arguments))
+        plain = dict(self.arguments)
+        options = {name: plain.pop(name) for name in ("min_scale", "prefix") if name in plain}
+        y, *others = Call(self.op.removeprefix("fp8_"), **plain).reference()
+        return *ditfuse.reference.fp8_quantize(y, **options), *others
 
     def schema_call(self, out=None):
         """The op and its positional arguments."""
@@ -141,5 +167,7 @@ class Maker:
 
 def assert_same_bits(got, expected):
     for a, b in zip(as_tuple(got), as_tuple(expected), strict=True):
+        assert a.dtype == b.dtype
+        a, b = widened(a), widened(b)
         torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
         assert torch.equal(a.signbit() | a.isnan(), b.signbit() | b.isnan())

@@ -31,7 +31,8 @@ def _cases_where(condition):
 
 each_case = pytest.mark.parametrize("name", CASES)
 with_out = _cases_where(lambda call: call.has_out)
-differentiable = _cases_where(lambda call: call.first.is_floating_point())
+differentiable = _cases_where(lambda call: call.first.is_floating_point() and not call.is_fp8)
+inference_only = _cases_where(lambda call: call.is_fp8)
 with_backward = _cases_where(lambda call: call.op in GRADIENTS)
 # patch_embed's matrix product is F.linear's, for which ditfuse can promise nothing.
 without_product = _cases_where(lambda call: call.op != "patch_embed")

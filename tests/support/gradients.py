@@ -2,7 +2,6 @@
 
 import torch
 
-import ditfuse
 from support.call import as_tuple, launches, overload
 from support.cases import GRADIENTS
 from support.oracle import exact, excess
@@ -83,7 +82,7 @@ def assert_gradients(got, call, cotangents):
         call.map_floats(torch.Tensor.float),
         list(got),
         changed(torch.Tensor.float),
-        lambda call: call.function(api=ditfuse.reference),
+        lambda call: call.reference(),
     )
     for name, gradient in got.items():
         want, operand = expected[name], call.tensors[name]

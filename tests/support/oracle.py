@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from support.call import assert_same_bits, launches
+from support.call import assert_same_bits, launches, widened
 from support.cases import OPS
 from support.spec import MULTIPLE
 
@@ -16,12 +16,12 @@ def exact(call):
 def excess(got, expected):
     """Each element's error beyond half an ulp, in units of 2^-23 times its terms."""
     value, terms, dtype = expected
-    info = torch.finfo(dtype)
+    info, got = torch.finfo(dtype), widened(got)
     size = torch.maximum(value.abs(), got.double().abs()).clamp(info.tiny, info.max)
     half_ulp = torch.exp2(size.log2().floor()) * info.eps / 2
     # The smallest normal float32 covers results that the kernels flush to zero.
     error = (got.double() - value).abs() - half_ulp - 2.0**-126
-    same = (got == value.to(dtype)) | (got.isnan() & value.isnan())
+    same = (got == widened(value.to(dtype))) | (got.isnan() & value.isnan())
     return torch.where(same | (error <= 0), 0.0, error / (terms * 2.0**-23)).nan_to_num(math.inf)
 
 
@@ -30,6 +30,15 @@ def assert_exact(results, expected, label=""):
         assert (got.shape, got.dtype) == (want.value.shape, want.dtype), label
         worst = float(excess(got.detach(), want).max()) if got.numel() else 0.0
         assert worst <= MULTIPLE, f"{worst:.3g} x 2^-23 of the terms beyond half an ulp: {label}"
+
+
+def assert_float64(results, expected):
+    """For a call with float64 operands, whose results are float64 unless the op is an FP8 one."""
+    for got, want in zip(results, expected, strict=True):
+        if want.dtype == torch.float64:
+            torch.testing.assert_close(got, want.value, equal_nan=True)
+        else:
+            assert_exact([got], [want])
 
 
 def verify(call, run=None):
@@ -41,7 +50,9 @@ def verify(call, run=None):
     with launches() as ran:
         results = call.function() if run is None else run()
     only_a_product = call.op == "patch_embed" and call.first.dim() == 2
-    if any(result.numel() for result in results) and not only_a_product:
+    # An FP8 row of no columns has a scale, which takes no kernel.
+    computed = results[:1] if call.is_fp8 else results
+    if any(result.numel() for result in computed) and not only_a_product:
         assert ran, f"no native kernel ran: {call}"
     assert all(name.startswith(call.first.device.type) for name in ran), ran
     assert_exact(results, expected, call)

@@ -20,7 +20,7 @@ struct VectorLanes {
 
   DITFUSE_DEVICE void load(const Span& span) { values.template load<Caching::kDefault>(span.data); }
   static DITFUSE_DEVICE void store(const Span& span, const float* from) {
-    Pack<T, kCount>::store(span.data, from);
+    Pack<T, kCount>::of(from).store(span.data);
   }
 };
 

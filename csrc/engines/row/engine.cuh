@@ -11,6 +11,15 @@
 
 namespace ditfuse {
 
+template <class Group, class Program>
+DITFUSE_DEVICE Group make_group([[maybe_unused]] const Program& program, int width) {
+  if constexpr (std::is_constructible_v<Group, int, int>) {
+    return Group(width, program.seam);
+  } else {
+    return Group(width);
+  }
+}
+
 // Registers are capped because the compiler would otherwise use so many that too few rows fit on an
 // SM to keep memory busy.
 template <class Program, class Group, int kRegisters>
@@ -20,7 +29,7 @@ __global__ void __maxnreg__(kRegisters)
   const bool has_row = number < program.rows;
   const int width = has_row ? program.width : 0;
   const auto row = program.locate(has_row ? number : 0);
-  Group group(width);
+  Group group = make_group<Group>(program, width);
   wait_for_previous_kernel(overlap);
   prefetch.issue(program, number, program.rows, program.width);
   process_row(program, group, row, width);
@@ -41,7 +50,7 @@ bool launch_row_kernel(const Program& program, int threads, int shared_words,
   const int rows = rows_per_block(threads);
   Block block{dim3(threads, rows)};
   block.shared_bytes = threads * rows * shared_words * sizeof(uint32_t);
-  if (Group::kRowInSharedMemory && resident_blocks(kernel, block) == 0) return false;
+  if (needs_opt_in(block) && resident_blocks(kernel, block) == 0) return false;
   launch(cuda_variant<Program, typename Group::Tile>, kernel, ceil_div(program.rows, rows), block,
          stream, RowPrefetch::of(program, program.rows, program.width, stream), program);
   return true;
@@ -77,6 +86,34 @@ void launch_unpacked_rows(const Program& program, const RowPlan& plan, const Str
   if (plan.group_size != 0 && launch_dense()) return;
   launch_row_kernel<LoopingRowGroup<ElementTile<kLoopingElements>>,
                     limit_registers(2 * kWanted, kMaxLoopingThreads)>(
+      program, plan_looping(program.width).threads_per_row, 0, stream);
+}
+
+// The entry point for a program that has a seam, and that rounds the values of its prologue to the
+// activations' dtype. A thread takes kVectors vectors in each step along a packed row.
+template <int kVectors, class Program>
+void launch_rounded_rows(const Program& program, const Stream& stream) {
+  const DType dtype = program.dtype();
+  const int size = info(dtype).size, per_vector = kVectorBytes / size;
+  bool launched = false;
+  if (program.packable(per_vector) && program.width <= kMaxSharedMemoryWidth) {
+    const int threads = plan_rounded_row(program.seam / per_vector,
+                                         (program.width - program.seam) / per_vector, kVectors);
+    const int words = static_cast<int>(ceil_div(program.width * size, threads * sizeof(uint32_t)));
+    with_packed_tile<kVectors>(dtype, kVectors, [&](auto* tile) {
+      using Group = RoundedRowGroup<std::remove_pointer_t<decltype(tile)>>;
+      constexpr int kRegisters =
+          limit_registers(Program::max_registers(kVectors), kMaxRoundedThreads);
+      launched = launch_row_kernel<Group, kRegisters>(program, threads, words, stream);
+    });
+  }
+  if (launched) return;
+  if (program.seam == 0) {
+    return launch_unpacked_rows(program, plan_row(program.width, size, false, program.packable(1)),
+                                stream);
+  }
+  launch_row_kernel<JoinedRowGroup<JoinedTile<kLoopingElements>>,
+                    limit_registers(2 * Program::max_registers(4), kMaxLoopingThreads)>(
       program, plan_looping(program.width).threads_per_row, 0, stream);
 }
 

@@ -14,17 +14,31 @@
 //                                sweep(f) calls f(tile, values) for each of this thread's tiles,
 //                                and may be called any number of times. If f changes the values,
 //                                the next sweep sees the change only where group.fits(width).
+//   seam                         only if the row is joined from two parts: the column at which the
+//                                second begins. No tile holds columns of both.
 // A Group supplies
 //   Tile, each_tile(width, f)    calls f(tile) for each of this thread's tiles
 //   fits(width)                  whether one tile a thread covers the row
 //   Total, reduce(op, value)     see RowReducer
 //   kRowInRegisters              whether every row that it is given fits
-//   kRowInSharedMemory           whether it has save(values) and restore(values)
+//   kRowInSharedMemory           whether it has save(tile, values) and restore(tile, values)
+//   kRoundsRow                   whether that rounds the values to the activations' dtype
 #pragma once
 
 #include "common/tile.h"
 
 namespace ditfuse {
+
+// Calls f(begin, end) for steps along a joined row. `end` is that of the part that `begin` lies in.
+DITFUSE_NO_EXEC_CHECK
+template <class Index, class F>
+DITFUSE_HOST_DEVICE void each_step(Index seam, Index width, Index step, F&& f) {
+  for (Index begin = 0; begin < width;) {
+    const Index end = begin < seam ? seam : width;
+    f(begin, end);
+    begin = end - begin > step ? begin + step : end;
+  }
+}
 
 // Makes repeated sweeps over a row. `load(tile)` is called only when the tile's values are not
 // still there from the previous sweep: once if the row fits in the group's tiles, else every time.
@@ -58,10 +72,10 @@ DITFUSE_HOST_DEVICE void process_row(const Program& program, Group& group, Row r
   typename Group::Tile::Values values;
   const auto load = [&](const auto& tile) {
     if constexpr (Group::kRowInSharedMemory) {
-      if (group.restore(values)) return;
+      if (group.restore(tile, values)) return;
     }
     program.prologue(tile, row, values);
-    if constexpr (Group::kRowInSharedMemory) group.save(values);
+    if constexpr (Group::kRowInSharedMemory) group.save(tile, values);
   };
   RowSweeper<Group> sweeper(group, width, load);
   program.epilogue(group, row, [&](auto&& f) {

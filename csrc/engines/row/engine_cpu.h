@@ -14,8 +14,11 @@ struct CpuRowGroup {
   using Total = double;  // so that a sum's error does not grow with the width
   static constexpr bool kRowInRegisters = false;
   static constexpr bool kRowInSharedMemory = false;
+  static constexpr bool kRoundsRow = false;
 
-  bool fits(int64_t width) const { return width <= Tile::kSize; }
+  int64_t seam = 0;
+
+  bool fits(int64_t width) const { return seam == 0 && width <= Tile::kSize; }
 
   template <class Op>
   float reduce(Op, float total) const {
@@ -24,15 +27,16 @@ struct CpuRowGroup {
 
   template <class F>
   void each_tile(int64_t width, F&& f) const {
-    for (int64_t begin = 0; begin < width; begin += Tile::kSize) f(Tile(begin, width));
+    each_step<int64_t>(seam, width, Tile::kSize,
+                       [&](int64_t begin, int64_t end) { f(Tile(begin, end)); });
   }
 };
 
 template <class Program>
-void run_rows(const Program& program) {
+void run_rows(const Program& program, int64_t seam = 0) {
   cpu_variant<Program>.count_launch();
   parallel_for(program.rows, program.width, [&](int64_t row) {
-    CpuRowGroup<kLongTile> group;
+    CpuRowGroup<kLongTile> group{seam};
     process_row(program, group, program.locate(static_cast<uint32_t>(row)), program.width);
   });
 }

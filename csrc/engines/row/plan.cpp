@@ -12,6 +12,17 @@ RowPlan plan_looping(int64_t width) {
   return {static_cast<int>(std::min<int64_t>(threads, kMaxLoopingThreads)), 0};
 }
 
+int plan_rounded_row(int64_t first, int64_t second, int vectors_per_thread) {
+  // With more vectors for each thread, shared memory would limit an SM to too few threads.
+  constexpr int kMaxVectors = 8;
+  // The longer part is cut into equal steps, so that few vectors lie past its end.
+  const int64_t threads_in_one_step = ceil_div(std::max(first, second), vectors_per_thread);
+  const int64_t steps = std::max(std::min<int64_t>(ceil_div(threads_in_one_step, kBlockThreads),
+                                                   kMaxVectors / vectors_per_thread),
+                                 ceil_div(threads_in_one_step, kMaxRoundedThreads));
+  return static_cast<int>(round_threads(ceil_div(threads_in_one_step, steps)));
+}
+
 static RowPlan plan_dense(int64_t width) {
   if (width > kMaxSharedMemoryWidth) return plan_looping(width);
   if (width > kMaxDenseThreads * kDenseElements) {

@@ -21,6 +21,9 @@ inline constexpr int kNarrowGroupSize = 8;
 inline constexpr int kMaxSharedMemoryWidth = 1 << 16;
 inline constexpr int kMaxSharedMemoryThreads = 384;
 
+// Rounded: a packed row that is held in shared memory, in the activations' dtype.
+inline constexpr int kMaxRoundedThreads = 512;
+
 // Looping: any other row is read from memory again in each sweep.
 inline constexpr int kLoopingElements = 8;  // a thread, in one iteration
 inline constexpr int kMaxLoopingThreads = 256;
@@ -46,5 +49,7 @@ struct RowPlan {
 // vectorised.
 RowPlan plan_row(int64_t width, int element_size, bool packable, bool dense);
 RowPlan plan_looping(int64_t width);
+// The threads for a rounded row whose two parts have these many vectors.
+int plan_rounded_row(int64_t first, int64_t second, int vectors_per_thread);
 
 }  // namespace ditfuse

@@ -4,6 +4,7 @@
 
 #include "common/reduce.cuh"
 #include "common/tile.cuh"
+#include "engines/row/engine.h"
 
 namespace ditfuse {
 
@@ -13,6 +14,7 @@ struct RegisterRowGroup : Reducer {
   using Tile = TileType;
   static constexpr bool kRowInRegisters = true;
   static constexpr bool kRowInSharedMemory = false;
+  static constexpr bool kRoundsRow = false;
 
   Tile tile;
 
@@ -36,6 +38,7 @@ struct LoopingRowGroup : Reducer {
   using Total = double;  // so that a sum's error does not grow with the width
   static constexpr bool kRowInRegisters = false;
   static constexpr bool kRowInSharedMemory = false;
+  static constexpr bool kRoundsRow = false;
 
   DITFUSE_DEVICE explicit LoopingRowGroup(int64_t) {}
 
@@ -76,13 +79,13 @@ class SharedMemoryRowGroup : public LoopingRowGroup<SharedMemoryTile<kCount>> {
     saved_ = true;
   }
 
-  DITFUSE_DEVICE void save(const Values& v) const {
+  DITFUSE_DEVICE void save(const SharedMemoryTile<kCount>&, const Values& v) const {
     DITFUSE_UNROLL
     for (int i = 0; i < kCount; i += 4) quad(i) = {v[i], v[i + 1], v[i + 2], v[i + 3]};
   }
 
   // Returns false during the first sweep.
-  DITFUSE_DEVICE bool restore(Values& values) const {
+  DITFUSE_DEVICE bool restore(const SharedMemoryTile<kCount>&, Values& values) const {
     if (!saved_) return false;
     DITFUSE_UNROLL
     for (int i = 0; i < kCount; i += 4) {
@@ -102,6 +105,86 @@ class SharedMemoryRowGroup : public LoopingRowGroup<SharedMemoryTile<kCount>> {
   }
 
   mutable int begin_ = 0;
+  mutable bool saved_ = false;
+};
+
+template <int kCount>
+struct JoinedTile : ElementTile<kCount> {
+  using ElementTile<kCount>::ElementTile;
+
+  static std::string name() { return "strided/joined"; }
+};
+
+// Loops along a row that is joined from two parts, and reads them again in each sweep.
+template <class Tile>
+class JoinedRowGroup : public LoopingRowGroup<Tile> {
+ public:
+  DITFUSE_DEVICE JoinedRowGroup(int width, int seam) : LoopingRowGroup<Tile>(width), seam_(seam) {}
+
+  DITFUSE_DEVICE bool fits(int64_t) const { return false; }
+
+  template <class F>
+  DITFUSE_DEVICE void each_tile(int width, F&& f) const {
+    each_step<int>(seam_, width, blockDim.x * Tile::kSize,
+                   [&](int begin, int end) { f(Tile(begin, end, threadIdx.x, blockDim.x)); });
+  }
+
+ private:
+  int seam_;
+};
+
+// Loops along a packed row, which may be joined. The first sweep rounds the values and saves them
+// in shared memory. A wide row in registers would leave room for only two rows on an SM, and memory
+// would idle while both compute. Here a thread needs few registers, and a 16-bit value two bytes.
+// A thread reads back only what it wrote itself, so no barrier is needed.
+template <class Tile>
+class RoundedRowGroup : public JoinedRowGroup<Tile> {
+ public:
+  using Values = typename Tile::Values;
+  static constexpr bool kRowInSharedMemory = true;
+  static constexpr bool kRoundsRow = true;
+
+  DITFUSE_DEVICE RoundedRowGroup(int width, int seam)
+      : JoinedRowGroup<Tile>(width, seam), row_start_(threadIdx.y * width) {}
+
+  template <class F>
+  DITFUSE_DEVICE void each_tile(int width, F&& f) const {
+    JoinedRowGroup<Tile>::each_tile(width, f);
+    saved_ = true;
+  }
+
+  DITFUSE_DEVICE void save(const Tile& tile, const Values& values) const {
+    each_vector(tile, [&](int pack, float4& saved) {
+      const auto rounded = Pack<typename Tile::Element, kCount>::of(values.values + pack * kCount);
+      saved = bit_cast<float4>(rounded);
+    });
+  }
+
+  // Returns false during the first sweep.
+  DITFUSE_DEVICE bool restore(const Tile& tile, Values& values) const {
+    if (!saved_) return false;
+    typename Tile::Loaded loaded;
+    each_vector(tile, [&](int pack, float4 saved) {
+      memcpy(loaded.packs[pack].words, &saved, sizeof saved);
+    });
+    tile.each([&](int i) { values[i] = loaded[i]; });
+    return true;
+  }
+
+ private:
+  static constexpr int kCount = Tile::kSize / Tile::kVectors;
+
+  template <class F>
+  DITFUSE_DEVICE void each_vector(const Tile& tile, F&& f) const {
+    extern __shared__ float4 quads[];
+    DITFUSE_UNROLL
+    for (int pack = 0; pack < Tile::kVectors; ++pack) {
+      const auto column = static_cast<uint32_t>(tile.column(pack * kCount));
+      if (tile.holds(pack)) f(pack, quads[(row_start_ + column) / kCount]);
+    }
+  }
+
+  uint32_t row_start_;
   mutable bool saved_ = false;
 };
 

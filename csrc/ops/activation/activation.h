@@ -36,15 +36,7 @@ struct ActivationProgram : Activation {
   template <class Tile>
   DITFUSE_HOST_DEVICE void operator()(const Tile& tile, const Row& row) const {
     typename Tile::Values values;
-    const Activate<kGated> activate{kind};
-    const auto inputs = tile.load(row.a);
-    if constexpr (kGated) {
-      const auto factors = tile.load(row.b);  // before the arithmetic, so that both loads overlap
-      activate(tile, inputs, values);
-      tile.each([&](int i) { values[i] *= factors[i]; });
-    } else {
-      activate(tile, inputs, values);
-    }
+    activate<kGated>(tile, kind, tile.load(row.a), row.b, values);
     run_stages(tile, values, Store{row.out});
   }
 };

@@ -77,8 +77,6 @@ auto run_backward(const char* name, Kind kind, const Tensor& grad_tensor, int64_
   return gradients.take<kResults>();
 }
 
-Kind gelu_kind(bool tanh) { return tanh ? Kind::kGeluTanh : Kind::kGeluExact; }
-
 Tensor silu_mul(Tensor a, Tensor b) { return run("silu_mul", Kind::kSilu, a, b, {}); }
 void silu_mul_out(Tensor a, Tensor b, Tensor out) { run("silu_mul", Kind::kSilu, a, b, out); }
 

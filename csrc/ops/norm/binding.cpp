@@ -1,3 +1,4 @@
+#include "binding/fp8.h"
 #include "binding/passes.h"
 #include "binding/registry.h"
 #include "ops/norm/backward.h"
@@ -5,15 +6,6 @@
 
 namespace ditfuse {
 namespace {
-
-void require_normalizable(const Call& call, const View& x, double eps) {
-  if (x.rank() == 0) call.fail(x.name, " must have at least one axis, got []");
-  call.require_eps(eps);
-  if (x.empty()) return;
-  call.require_rows(x.name, x.rows());
-  if (x.width() > kMaxRows)
-    call.fail(x.name, " is limited to a width of 2^31 - 1, got ", x.width());
-}
 
 // The arguments that both fused norms take, in the order of their schemas.
 struct NormArguments {
@@ -52,7 +44,8 @@ struct CheckedNorm {
         shift_table(call.floats("shift_table", a.shift_table)),
         gate_number(static_cast<float>(g.gate_number)),
         rules(call, x, call.integers("index", a.index), Matrix::kPerSample) {
-    require_normalizable(call, x, a.eps);
+    call.require_row_shape(x);
+    call.require_eps(a.eps);
     call.require_same_shape(residual, x);
     call.require_vector(weight, x.width());
     call.require_vector(bias, x.width());
@@ -64,21 +57,51 @@ struct CheckedNorm {
     shifts = rules.check(shift, shift_table);
     rules.require_index_used();
   }
+
+  // The caller sets the operands that depend on where the results go: x, y and the residual's two.
+  template <class Output>
+  FusedNorm<Output> program(Call& call, const NormArguments& a) const {
+    FusedNorm<Output> norm{};
+    norm.rows = x.rows();
+    norm.width = static_cast<int>(x.width());
+    norm.constants = NormConstants::of(x.width(), a.eps);
+    norm.layer_norm = !a.rms;
+    norm.gate_number = gate_number;
+    norm.weight = call.operand(weight);
+    norm.bias = call.operand(bias);
+    norm.gate = gates.operands(call);
+    norm.scale = scales.operands(call);
+    norm.shift = shifts.operands(call);
+    norm.index = rules.index(call);
+    return norm;
+  }
 };
 
-Tensor run_rmsnorm(const Tensor& input, const OptionalTensor& weight_tensor, double eps,
+struct CheckedRmsNorm {
+  const View &x, &weight;
+  double eps;
+
+  CheckedRmsNorm(Call& call, const Tensor& input, const OptionalTensor& weight_tensor, double eps)
+      : x(call.floats("input", input)), weight(call.floats("weight", weight_tensor)), eps(eps) {
+    call.require_row_shape(x);
+    call.require_eps(eps);
+    call.require_vector(weight, x.width());
+  }
+
+  template <class Output>
+  void run(Call& call, const Layout& dense_x, const Output& out) const {
+    call.run(RmsNorm<Output>{x.rows(), static_cast<int>(x.width()),
+                             NormConstants::of(x.width(), eps), call.operand(dense_x),
+                             call.operand(weight), out});
+  }
+};
+
+Tensor run_rmsnorm(const Tensor& input, const OptionalTensor& weight, double eps,
                    const OptionalTensor& given) {
   Call call("rmsnorm", "input", input);
-  const View& x = call.floats("input", input);
-  const View& weight = call.floats("weight", weight_tensor);
-  require_normalizable(call, x, eps);
-  call.require_vector(weight, x.width());
-  Result out = call.result("out", given, x, {&x});
-  if (!x.empty()) {
-    call.run(RmsNorm{x.rows(), static_cast<int>(x.width()), NormConstants::of(x.width(), eps),
-                     call.operand(call.make_dense(x, out)), call.operand(weight),
-                     call.operand(out.layout)});
-  }
+  const CheckedRmsNorm n(call, input, weight, eps);
+  Result out = call.result("out", given, n.x, {&n.x});
+  if (!n.x.empty()) n.run(call, call.make_dense(n.x, out), call.operand(out.layout));
   return std::move(out.tensor);
 }
 
@@ -94,27 +117,40 @@ std::pair<Tensor, OptionalTensor> run_fused(const NormArguments& a, const GateAr
   if (g.residual) sum = call.result("residual_out", given_residual, residual, {&x, &residual});
 
   if (!x.empty()) {
-    FusedNorm norm{};
-    norm.rows = x.rows();
-    norm.width = static_cast<int>(x.width());
-    norm.constants = NormConstants::of(x.width(), a.eps);
-    norm.layer_norm = !a.rms;
-    norm.gate_number = checked.gate_number;
+    auto norm = checked.program<Operand>(call, a);
     norm.x = call.operand(call.make_dense(x, y));
     norm.y = call.operand(y.layout);
     if (sum) {
       norm.residual = call.operand(call.make_dense(residual, *sum));
       norm.residual_out = call.operand(sum->layout);
     }
-    norm.weight = call.operand(checked.weight);
-    norm.bias = call.operand(checked.bias);
-    norm.gate = checked.gates.operands(call);
-    norm.scale = checked.scales.operands(call);
-    norm.shift = checked.shifts.operands(call);
-    norm.index = checked.rules.index(call);
     call.run(norm);
   }
   return {y.tensor, sum ? OptionalTensor(sum->tensor) : std::nullopt};
+}
+
+std::tuple<Tensor, Tensor, OptionalTensor> run_fused_fp8(const NormArguments& a,
+                                                         const GateArguments& g, double min_scale) {
+  Call call(g.residual ? "fp8.fused_scale_residual_norm_scale_shift" : "fp8.fused_norm_scale_shift",
+            "x", a.x);
+  const CheckedNorm checked(call, a, g);
+  Fp8Result y(call, checked.x, min_scale);
+  std::optional<Result> sum;
+  if (g.residual) sum = call.result(checked.residual.dtype, checked.residual.axes);
+
+  if (!y.empty()) {
+    auto norm = checked.program<Fp8Rows>(call, a);
+    norm.x = call.operand(call.make_dense(checked.x));
+    norm.y = y.rows();
+    if (sum) {
+      // A copy cannot go into the sum's memory, because the kernel may read it again after the sum
+      // has been stored.
+      norm.residual = call.operand(call.make_dense(checked.residual));
+      norm.residual_out = call.operand(sum->layout);
+    }
+    call.run(norm);
+  }
+  return std::tuple_cat(y.take(), std::tuple(sum ? OptionalTensor(sum->tensor) : std::nullopt));
 }
 
 void run_backward(Call& call, const NormArguments& a, CheckedNorm& n, const View& grad_y,
@@ -244,6 +280,34 @@ auto residual_norm_backward(OptionalTensor grad, OptionalTensor grad_residual_ou
   return gradients.take<10>();
 }
 
+auto fp8_rmsnorm(Tensor input, OptionalTensor weight, double eps, double min_scale) {
+  Call call("fp8.rmsnorm", "input", input);
+  const CheckedRmsNorm n(call, input, weight, eps);
+  Fp8Result out(call, n.x, min_scale);
+  if (!out.empty()) n.run(call, call.make_dense(n.x), out.rows());
+  return out.take();
+}
+
+std::tuple<Tensor, Tensor> fp8_norm(Tensor x, OptionalTensor weight, OptionalTensor bias,
+                                    OptionalTensor scale, OptionalTensor shift, bool rms,
+                                    double eps, double min_scale, OptionalTensor scale_table,
+                                    OptionalTensor shift_table, OptionalTensor index) {
+  const NormArguments a{x, weight, bias, scale, shift, rms, eps, scale_table, shift_table, index};
+  const auto [data, scales, sum] = run_fused_fp8(a, GateArguments{}, min_scale);
+  return {data, scales};
+}
+
+std::tuple<Tensor, Tensor, Tensor> fp8_residual_norm(
+    Tensor residual, Tensor x, OptionalTensor gate, OptionalTensor weight, OptionalTensor bias,
+    OptionalTensor scale, OptionalTensor shift, bool rms, double eps, double min_scale,
+    double gate_number, OptionalTensor gate_table, OptionalTensor scale_table,
+    OptionalTensor shift_table, OptionalTensor index) {
+  const NormArguments a{x, weight, bias, scale, shift, rms, eps, scale_table, shift_table, index};
+  const auto [data, scales, sum] =
+      run_fused_fp8(a, {residual, gate, gate_number, gate_table}, min_scale);
+  return {data, scales, *sum};
+}
+
 const std::string kNormOperands =
     "Tensor? weight, Tensor? bias, Tensor? scale, Tensor? shift, bool rms";
 const std::string kNormOptions =
@@ -280,6 +344,17 @@ const OpEntry kOps[] = {
      "(Tensor? grad, Tensor? grad_residual_out, int wanted, " + kGatedOperands +
          ", float eps=1e-5, " + kGateOptions + ")" + returns(10),
      TORCH_BOX(&residual_norm_backward)},
+    {"fp8_rmsnorm",
+     "(Tensor input, Tensor? weight=None, float eps=1e-6, float min_scale=0.0)" + returns(2),
+     TORCH_BOX(&fp8_rmsnorm)},
+    {"fp8_fused_norm_scale_shift",
+     "(Tensor x, " + kNormOperands + ", float eps=1e-5, float min_scale=0.0, " + kNormOptions +
+         ")" + returns(2),
+     TORCH_BOX(&fp8_norm)},
+    {"fp8_fused_scale_residual_norm_scale_shift",
+     "(" + kGatedOperands + ", float eps=1e-5, float min_scale=0.0, " + kGateOptions + ")" +
+         returns(3),
+     TORCH_BOX(&fp8_residual_norm)},
 };
 
 }  // namespace

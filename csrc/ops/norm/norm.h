@@ -1,12 +1,13 @@
 // The forward norms, as programs for the row engine. The arithmetic is float32, and each result is
-// rounded once. The norm reads the residual sum before that sum is rounded.
+// rounded once. The norm reads the residual sum before that sum is rounded. Each is a template of
+// its output (see ops/store_row.h), and sums in the same order for both kinds.
 #pragma once
 
 #include <string>
 
 #include "common/constant.h"
 #include "common/stream.h"
-#include "ops/stages.h"
+#include "ops/store_row.h"
 
 namespace ditfuse {
 
@@ -19,22 +20,35 @@ DITFUSE_HOST_DEVICE bool should_prefetch(const Operand& parameter, uint32_t row)
   return parameter.row_stride == 0 && (row < kFirstRows || parameter.outer_count != 0);
 }
 
+// Hides a value's origin from the compiler, which then keeps nothing that it has derived from it.
+DITFUSE_HOST_DEVICE uint32_t opaque(uint32_t value) {
+#ifdef __CUDA_ARCH__
+  asm volatile("" : "+r"(value));
+#endif
+  return value;
+}
+
 // out = x / rms(x) * weight
+template <class Output>
 struct RmsNorm {
   struct Row {
     uint32_t number;
-    Span x, out;
+    Span x;
+    RowOf<Output> out;
   };
 
   int64_t rows;
   int width;
   NormConstants constants;
-  Operand x, weight, out;
+  Operand x, weight;
+  Output out;
 
-  static std::string name() { return "rmsnorm"; }
+  static std::string name() { return output_name<Output>() + "rmsnorm"; }
   static constexpr int max_registers(int vectors) { return vectors == 2 ? 40 : 64; }
   DType dtype() const { return x.dtype; }
-  bool packable(int count) const { return ditfuse::packable(count, width, {&x, &out}, {&weight}); }
+  bool packable(int count) const {
+    return ditfuse::packable(count, width, {&x, as_activation(out)}, {&weight});
+  }
   DITFUSE_HOST_DEVICE Row locate(uint32_t r) const { return {r, x.row(r), out.row(r)}; }
 
   DITFUSE_NO_EXEC_CHECK
@@ -53,20 +67,23 @@ struct RmsNorm {
   template <class Group, class Sweep>
   DITFUSE_HOST_DEVICE void epilogue(Group& group, const Row& row, Sweep&& sweep) const {
     const NormStats stats = compute_norm_stats(group, constants, /*centered=*/false, sweep);
-    sweep([&](const auto& tile, auto& h) {
-      run_stages(tile, h, Normalize{stats}, Multiply<ColumnVector>{{weight}}, Store{row.out});
+    store_row(row.out, group, sweep, [&](const auto& tile, auto& h) {
+      run_stages(tile, h, Normalize{stats}, Multiply<ColumnVector>{{weight}});
     });
   }
 };
 
 // h = x, or residual + gate * x;  y = (norm(h) * weight + bias) * (1 + scale) + shift
+template <class Output>
 struct FusedNorm {
   int64_t rows;
   int width;
   NormConstants constants;
   bool layer_norm;
   float gate_number;  // the gate, when there is no gate tensor
-  Operand x, residual, y, residual_out, weight, bias;
+  Operand x, residual;
+  Output y;
+  Operand residual_out, weight, bias;
   Modulation gate, scale, shift;
   RowIndex index;
 
@@ -76,27 +93,40 @@ struct FusedNorm {
 
   DType dtype() const { return x.dtype; }
   bool packable(int count) const {
-    return ditfuse::packable(count, width, {&x, &residual, &y, &residual_out},
+    return ditfuse::packable(count, width, {&x, &residual, as_activation(y), &residual_out},
                              {&weight, &bias, &gate.rows, &gate.table, &scale.rows, &scale.table,
                               &shift.rows, &shift.table});
   }
 };
 
-template <bool kResidual, bool kTables>
-struct FusedNormProgram : FusedNorm {
+// Storing the residual sum before the reductions frees its registers. Only the FP8 form does so: in
+// the plain one the sum may overwrite an input, which a later sweep would read again.
+template <class Output>
+inline constexpr bool kStoresSumEarly = kIsFp8<Output>;
+
+template <class Output, bool kResidual, bool kTables>
+struct FusedNormProgram : FusedNorm<Output> {
+  using Norm = FusedNorm<Output>;
+  using Norm::constants, Norm::layer_norm, Norm::gate_number, Norm::x, Norm::residual, Norm::y,
+      Norm::residual_out, Norm::weight, Norm::bias, Norm::gate, Norm::scale, Norm::shift,
+      Norm::index;
+
   struct Row {
     uint32_t number;
-    Span x, y, scales, shifts;
+    Span x;
+    RowOf<Output> y;
+    Span scales, shifts;
     Span residual{}, residual_out{}, gates{};
     int choice = 0;
   };
 
   static std::string name() {
-    return std::string(kResidual ? "residual_norm" : "norm") + (kTables ? "+tables" : "");
+    return output_name<Output>() + (kResidual ? "residual_norm" : "norm") +
+           (kTables ? "+tables" : "");
   }
 
   static constexpr int max_registers(int vectors) {
-    return kTables ? 128 : RmsNorm::max_registers(vectors) + (kResidual ? 16 : 0);
+    return kTables ? 128 : RmsNorm<Output>::max_registers(vectors) + (kResidual ? 16 : 0);
   }
 
   // Prefetching a per-token scale and shift pays only in the kernel for tables, whose high register
@@ -142,6 +172,7 @@ struct FusedNormProgram : FusedNorm {
       } else {
         ModulationRow<kTables>{gate, row.number, row.gates, row.choice}(tile, add);
       }
+      if constexpr (kStoresSumEarly<Output>) tile.store(residual_out.row(row.number), h);
     } else {
       prefetch_and_read_index();
       tile.each([&](int i) { h[i] = xs[i]; });
@@ -149,19 +180,29 @@ struct FusedNormProgram : FusedNorm {
   }
 
   template <class Group, class Sweep>
-  DITFUSE_HOST_DEVICE void epilogue(Group& group, const Row& row, Sweep&& sweep) const {
+  DITFUSE_HOST_DEVICE void epilogue(Group& group, Row& row, Sweep&& sweep) const {
     const NormStats stats = compute_norm_stats(group, constants, layer_norm, sweep);
-    sweep([&](const auto& tile, auto& h) { finish_tile(tile, row, h, stats); });
+    const auto finish = [&](const auto& tile, auto& h) { finish_tile(tile, row, h, stats); };
+    if constexpr (kIsFp8<Output>) {
+      // Reading the index again frees a register, without which a block of 1024 threads spills.
+      if constexpr (kTables && kResidual && Group::kRowInRegisters)
+        row.choice = index.choice(opaque(row.number));
+      store_row(row.y, group, sweep, finish);
+    } else {
+      sweep(finish);
+    }
   }
 
  private:
+  // The plain form stores its results here, where it has their addresses.
   template <class Tile>
   DITFUSE_HOST_DEVICE void finish_tile(const Tile& tile, const Row& early, typename Tile::Values& h,
                                        NormStats stats) const {
     // With tables there are no registers to spare for addresses, so they are computed again.
-    Row row = kTables ? locate(early.number) : early;
+    Row row = kTables ? locate(kIsFp8<Output> ? opaque(early.number) : early.number) : early;
     row.choice = early.choice;
-    if constexpr (kResidual) run_stages(tile, h, Store{row.residual_out});
+    if constexpr (kResidual && !kStoresSumEarly<Output>)
+      run_stages(tile, h, Store{row.residual_out});
     // An index out of range makes the whole row NaN, and no modulation is read for it.
     if (row.choice == RowIndex::kOutOfRange) stats.rstd = NAN;
     run_stages(tile, h, Normalize{stats}, Affine<ColumnVector>{{weight}, {bias}});
@@ -170,16 +211,25 @@ struct FusedNormProgram : FusedNorm {
       const ModulationRow<kTables> shifts{shift, row.number, row.shifts, row.choice};
       run_stages(tile, h, Modulate<ModulationRow<kTables>>{scales, shifts});
     }
-    run_stages(tile, h, Store{row.y});
+    if constexpr (!kIsFp8<Output>) run_stages(tile, h, Store{row.y});
   }
 };
 
-void run_cpu(const RmsNorm& norm);
-void run_cpu(const FusedNorm& norm);
-void run_cuda(const RmsNorm& norm, const Stream& stream);
-void run_cuda(const FusedNorm& norm, const Stream& stream);
-// The half of run_cuda for calls with a residual. It has a file of its own, so that the two halves
-// compile in parallel.
-void run_cuda_with_residual(const FusedNorm& norm, const Stream& stream);
+template <class Output>
+void run_cpu(const RmsNorm<Output>& norm);
+template <class Output>
+void run_cpu(const FusedNorm<Output>& norm);
+template <class Output>
+void run_cuda(const RmsNorm<Output>& norm, const Stream& stream);
+
+// Each of the four instances has a file of its own, so that they compile in parallel.
+template <bool kResidual, class Output>
+void launch_fused_norm(const FusedNorm<Output>& norm, const Stream& stream);
+
+template <class Output>
+void run_cuda(const FusedNorm<Output>& norm, const Stream& stream) {
+  if (norm.residual.present()) return launch_fused_norm<true>(norm, stream);
+  launch_fused_norm<false>(norm, stream);
+}
 
 }  // namespace ditfuse

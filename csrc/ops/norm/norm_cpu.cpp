@@ -4,12 +4,21 @@
 
 namespace ditfuse {
 
-void run_cpu(const RmsNorm& norm) { run_rows(norm); }
-
-void run_cpu(const FusedNorm& norm) {
-  with_constant(norm.residual.present(),
-                [&](auto residual) { run_rows(FusedNormProgram<residual, true>{norm}); });
+template <class Output>
+void run_cpu(const RmsNorm<Output>& norm) {
+  run_rows(norm);
 }
+
+template <class Output>
+void run_cpu(const FusedNorm<Output>& norm) {
+  with_constant(norm.residual.present(),
+                [&](auto residual) { run_rows(FusedNormProgram<Output, residual, true>{norm}); });
+}
+
+template void run_cpu(const RmsNorm<Operand>&);
+template void run_cpu(const RmsNorm<Fp8Rows>&);
+template void run_cpu(const FusedNorm<Operand>&);
+template void run_cpu(const FusedNorm<Fp8Rows>&);
 
 void run_cpu(const Backward<NormBackward>& job) {
   with_constant(job.op.residual.present(), [&](auto residual) {

@@ -2,8 +2,6 @@
 
 namespace ditfuse {
 
-void run_cuda_with_residual(const FusedNorm& norm, const Stream& stream) {
-  launch_fused_norm<true>(norm, stream);
-}
+template void launch_fused_norm<true>(const FusedNorm<Operand>&, const Stream&);
 
 }  // namespace ditfuse

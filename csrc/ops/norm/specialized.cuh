@@ -9,17 +9,21 @@
 
 namespace ditfuse {
 
-template <class Tile>
-struct SpecializedRmsNorm : RmsNorm {
+template <class Output, class Tile>
+struct SpecializedRmsNorm : RmsNorm<Output> {
+  using Norm = RmsNorm<Output>;
+  using Norm::constants, Norm::x, Norm::weight, Norm::out;
+
   struct Row {
-    Span x, weight, out;
+    Span x, weight;
+    RowOf<Output> out;
     typename Tile::Loaded weights{};
   };
 
-  static bool can_implement(const RmsNorm& norm) { return norm.weight.is_dense(norm.x.dtype); }
-  explicit SpecializedRmsNorm(const RmsNorm& norm) : RmsNorm(norm) {}
+  static bool can_implement(const Norm& norm) { return norm.weight.is_dense(norm.x.dtype); }
+  explicit SpecializedRmsNorm(const Norm& norm) : Norm(norm) {}
 
-  static std::string name() { return RmsNorm::name() + "/specialized"; }
+  static std::string name() { return Norm::name() + "/specialized"; }
   static constexpr int kEnoughRowsPerSm = 1;
   DITFUSE_DEVICE Row locate(uint32_t r) const {
     return {precomputed(x.row(r)), precomputed(weight.first_row()), precomputed(out.row(r))};
@@ -34,22 +38,23 @@ struct SpecializedRmsNorm : RmsNorm {
   template <class Group, class Sweep>
   DITFUSE_DEVICE void epilogue(Group& group, const Row& row, Sweep&& sweep) const {
     const NormStats stats = compute_norm_stats(group, constants, /*centered=*/false, sweep);
-    sweep([&](const Tile& tile, auto& h) {
+    store_row(row.out, group, sweep, [&](const Tile& tile, auto& h) {
       tile.each([&](int i) { h[i] = stats.normalize(h[i]) * row.weights[i]; });
-      run_stages(tile, h, Store{row.out});
     });
   }
 };
 
 // A scale and a shift, and with kResidual a gate, all of type Parameter. There is no weight, bias,
 // table or index.
-template <bool kResidual, class Tile, class Parameter>
+template <class Output, bool kResidual, class Tile, class Parameter>
 struct SpecializedFusedNorm {
   static constexpr DType kDType = kDTypeOf<Parameter>;
   static constexpr bool kMixed = sizeof(Parameter) > sizeof(typename Tile::Element);
 
   struct Row {
-    Span x, y, scale, shift;
+    Span x;
+    RowOf<Output> y;
+    Span scale, shift;
     Span residual{}, residual_out{}, gate{};
     typename Tile::template LoadedAs<Parameter> scales{}, shifts{};
   };
@@ -58,15 +63,17 @@ struct SpecializedFusedNorm {
   int width;
   NormConstants constants;
   bool layer_norm;
-  Operand x, y, scale, shift, residual, residual_out, gate;
+  Operand x;
+  Output y;
+  Operand scale, shift, residual, residual_out, gate;
 
-  static bool can_implement(const FusedNorm& n) {
+  static bool can_implement(const FusedNorm<Output>& n) {
     return n.scale.rows.is_dense(kDType) && n.shift.rows.is_dense(kDType) &&
            (!kResidual || n.gate.rows.is_dense(kDType)) && !n.weight.present() &&
            !n.bias.present() && !n.index.values.present() && !n.has_tables();
   }
 
-  explicit SpecializedFusedNorm(const FusedNorm& n)
+  explicit SpecializedFusedNorm(const FusedNorm<Output>& n)
       : rows(n.rows),
         width(n.width),
         constants(n.constants),
@@ -80,13 +87,14 @@ struct SpecializedFusedNorm {
         gate(n.gate.rows) {}
 
   static std::string name() {
-    return FusedNormProgram<kResidual, false>::name() +
+    return FusedNormProgram<Output, kResidual, false>::name() +
            (kMixed ? "/specialized/mixed" : "/specialized");
   }
   static constexpr int kEnoughRowsPerSm = kResidual ? 2 : 4;
   static constexpr int max_registers(int vectors) {
     if (kMixed) return vectors == 2 ? (kResidual ? 80 : 64) : vectors == 3 ? 96 : 128;
-    return vectors == 2 ? (kResidual ? 56 : 48) : vectors == 3 ? (kResidual ? 80 : 64) : 96;
+    if (vectors == 3) return kResidual ? 80 : kIsFp8<Output> ? 72 : 64;
+    return vectors == 2 ? (kResidual ? 56 : 48) : 96;
   }
 
   DITFUSE_NO_EXEC_CHECK
@@ -118,42 +126,52 @@ struct SpecializedFusedNorm {
     }
     row.scales = tile.template load<Parameter>(row.scale);
     row.shifts = tile.template load<Parameter>(row.shift);
+    if constexpr (kResidual && kStoresSumEarly<Output>)
+      run_stages(tile, h, Store{row.residual_out});
   }
 
   template <class Group, class Sweep>
   DITFUSE_DEVICE void epilogue(Group& group, const Row& row, Sweep&& sweep) const {
     const NormStats stats = compute_norm_stats(group, constants, layer_norm, sweep);
-    sweep([&](const Tile& tile, auto& h) {
-      if constexpr (kResidual) run_stages(tile, h, Store{row.residual_out});
+    store_row(row.y, group, sweep, [&](const Tile& tile, auto& h) {
+      if constexpr (kResidual && !kStoresSumEarly<Output>)
+        run_stages(tile, h, Store{row.residual_out});
       tile.each(
           [&](int i) { h[i] = apply_scale(stats.normalize(h[i]), row.scales[i]) + row.shifts[i]; });
-      run_stages(tile, h, Store{row.y});
     });
   }
 };
 
-// The two programs that launch_rows tries: parameters of the activations' dtype (Alike), and
-// float32 parameters beside 16-bit activations (Mixed).
-template <bool kResidual>
-struct SpecializedFusedNorms {
+// The programs that launch_rows tries. For the fused norms there are two: parameters of the
+// activations' dtype (Alike), and float32 parameters beside 16-bit activations (Mixed).
+template <class Output, bool kResidual = false>
+struct SpecializedNorms {
   template <class Tile>
-  using Alike = SpecializedFusedNorm<kResidual, Tile, typename Tile::Element>;
+  using Rms = SpecializedRmsNorm<Output, Tile>;
+  template <class Tile>
+  using Alike = SpecializedFusedNorm<Output, kResidual, Tile, typename Tile::Element>;
   // Without a residual, the mixed program with four vectors a thread would never pass the test of
   // kEnoughRowsPerSm, so it is not compiled.
   template <class Tile>
   static constexpr bool kHasMixed =
       sizeof(typename Tile::Element) == 2 && (kResidual || Tile::kVectors != 4);
   template <class Tile>
-  using Mixed =
-      std::conditional_t<kHasMixed<Tile>, SpecializedFusedNorm<kResidual, Tile, float>, void>;
+  using Mixed = std::conditional_t<kHasMixed<Tile>,
+                                   SpecializedFusedNorm<Output, kResidual, Tile, float>, void>;
 };
 
-template <bool kResidual>
-void launch_fused_norm(const FusedNorm& norm, const Stream& stream) {
-  if (norm.has_tables()) return launch_rows(FusedNormProgram<kResidual, true>{norm}, stream);
-  using Specialized = SpecializedFusedNorms<kResidual>;
+template <class Output>
+void run_cuda(const RmsNorm<Output>& norm, const Stream& stream) {
+  launch_rows<SpecializedNorms<Output>::template Rms>(norm, stream);
+}
+
+template <bool kResidual, class Output>
+void launch_fused_norm(const FusedNorm<Output>& norm, const Stream& stream) {
+  if (norm.has_tables())
+    return launch_rows(FusedNormProgram<Output, kResidual, true>{norm}, stream);
+  using Specialized = SpecializedNorms<Output, kResidual>;
   launch_rows<Specialized::template Alike, Specialized::template Mixed>(
-      FusedNormProgram<kResidual, false>{norm}, stream);
+      FusedNormProgram<Output, kResidual, false>{norm}, stream);
 }
 
 }  // namespace ditfuse

@@ -78,7 +78,7 @@ class RopeThread {
   DITFUSE_DEVICE void store(char* to, const Channels& values) const {
     DITFUSE_UNROLL
     for (int i = 0; i < kChannelsPerThread; i += kRun) {
-      Pack<T, kRun>::store(to + (i ? gap() : 0) * sizeof(T), values.values + i);
+      Pack<T, kRun>::of(values.values + i).store(to + (i ? gap() : 0) * sizeof(T));
     }
   }
 
@@ -95,8 +95,8 @@ class RopeThread {
   }
 
   DITFUSE_DEVICE void write_floats(char* head, const float* values) const {
-    Pack<float, kQuad>::store(head + low_ * sizeof(float), values);
-    Pack<float, kQuad>::store(head + (low_ + gap()) * sizeof(float), values + kQuad);
+    Pack<float, kQuad>::of(values).store(head + low_ * sizeof(float));
+    Pack<float, kQuad>::of(values + kQuad).store(head + (low_ + gap()) * sizeof(float));
   }
 
   DITFUSE_DEVICE void read_channels(const Span& span, Channels& values) const {

@@ -1,6 +1,6 @@
 """What the autograd layers share, and gradients that come from differentiating the reference."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,15 @@ def refuse_gradient(op: str) -> RuntimeError:
         f"ditfuse.{op}: out= does not support automatic differentiation, "
         "but one of the arguments requires grad"
     )
+
+
+def require_no_gradient(op: str, arguments: Mapping[str, Any]) -> None:
+    for name, argument in arguments.items():
+        if needs_gradient((argument,)):
+            raise RuntimeError(
+                f"ditfuse.{op}: {name} must not need a gradient, got requires_grad=True; this op "
+                "is for inference, so call it under torch.no_grad()"
+            )
 
 
 def as_tuple(results: Any) -> tuple[Tensor, ...]:

@@ -26,6 +26,8 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 AUTOCAST_SWITCHES = (_enter_autocast, _exit_autocast)
 LOG_USAGE = torch._C._log_api_usage_once
 """Dynamo puts this in the graph when a forward builds a module, as slicing a ModuleList does."""
+IS_TRANSFORMED = torch._C._are_functorch_transforms_active
+"""Dynamo leaves this question in the graph, though it has guarded on the answer."""
 NATIVE_PAD = torch._C._nn.pad
 """What Dynamo records for `F.pad`."""
 

@@ -15,6 +15,7 @@ from ditfuse._core.autograd import (
     as_tuple,
     needs_gradient,
     refuse_gradient,
+    require_no_gradient,
 )
 from ditfuse._core.checks import Checks, refuse_inference_out
 from ditfuse._core.extension import device_problem, kernel_devices, raise_if_out_of_memory
@@ -148,14 +149,20 @@ class Operator(_Entry[Results]):
 
     def reference(self, *arguments: Any) -> Any:
         self.fake(*arguments)
+        self._refuse_training(arguments)
         return self.definition(*arguments)
 
     def autograd(self, *arguments: Any) -> Any:
         if is_transformed():
             return self.reference(*arguments)
         if needs_gradient(arguments):
+            self._refuse_training(arguments)
             return self.differentiate(*arguments)
         return below_autograd(self.public, arguments)
+
+    def _refuse_training(self, arguments: Sequence[Any]) -> None:
+        if self.spec.inference_only:
+            require_no_gradient(self.name.replace("fp8_", "fp8."), self.named(arguments))
 
     def differentiate_reference(self, *arguments: Any) -> Any:
         return ReferenceGradient.apply(self.public, self.definition, *arguments)  # type: ignore[no-untyped-call]

@@ -1,5 +1,7 @@
 """Turns the Python functions' strings and `out` pairs into the ops' arguments."""
 
+from numbers import Real
+
 from torch import Tensor
 
 from ditfuse._core.checks import result_like
@@ -17,6 +19,23 @@ def is_rms(op: str, norm_type: str) -> bool:
 
 def norm_name(rms: bool) -> str:
     return "rms" if rms else "layer"
+
+
+def is_tanh(op: str, approximate: str) -> bool:
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"ditfuse.{op}: approximate must be 'none' or 'tanh', got {approximate!r}")
+    return approximate == "tanh"
+
+
+def split_gate(
+    op: str, gate: Tensor | float | None, table: Tensor | None
+) -> tuple[Tensor | None, float]:
+    """The schema's `gate` and `gate_number`."""
+    if gate is None or isinstance(gate, Tensor) or not isinstance(gate, Real):
+        return gate, 1.0  # type: ignore[return-value]
+    if table is not None:
+        raise ValueError(f"ditfuse.{op}: gate_table needs a tensor as gate, got {gate}")
+    return None, float(gate)
 
 
 def complete_pair(op: str, out: OutPair, first: Tensor, second: Tensor | None) -> OutPair:

@@ -84,3 +84,5 @@ class Spec(Generic[Results]):
     gradient: Gradient | None = None
     """Without one, gradients come from differentiating the reference."""
     takes_float64: bool = False
+    inference_only: bool = False
+    """Whether the op refuses an argument that needs a gradient."""

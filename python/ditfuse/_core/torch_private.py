@@ -124,6 +124,20 @@ def addmm_gelu(bias: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return torch._addmm_activation(bias, a, b, use_gelu=True)
 
 
+def scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    fast_accum: bool,
+) -> Tensor:
+    """`(a * a_scale) @ (b * b_scale) + bias`, for FP8. `F.scaled_mm` costs the host much more."""
+    with torch._C._DisableAutocast():  # The CPU's product is made of ops that autocast would cast.
+        return torch._scaled_mm(a, b, a_scale, b_scale, bias, None, dtype, fast_accum)
+
+
 def attention_stores_scores(heads: Tensor, dropout: float) -> bool:
     """Whether SDPA would take its math backend, which holds the whole score matrix in memory."""
     return torch._fused_sdp_choice(heads, heads, heads, None, dropout) == SDPBackend.MATH.value

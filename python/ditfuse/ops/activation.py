@@ -7,6 +7,7 @@ from torch import Tensor
 from ditfuse import reference
 from ditfuse._core.checks import Checks, result_like
 from ditfuse._core.define import define
+from ditfuse._core.options import is_tanh
 from ditfuse._core.spec import (
     FIRST,
     Gradient,
@@ -16,17 +17,11 @@ from ditfuse._core.spec import (
 )
 
 
-def _is_tanh(op: str, approximate: str) -> bool:
-    if approximate not in ("none", "tanh"):
-        raise ValueError(f"ditfuse.{op}: approximate must be 'none' or 'tanh', got {approximate!r}")
-    return approximate == "tanh"
-
-
 def _approximation(tanh: bool) -> str:
     return "tanh" if tanh else "none"
 
 
-def _gated_fake(op: str, a: Tensor, b: Tensor, tanh: bool = False) -> Tensor:
+def _gated_fake(a: Tensor, b: Tensor, tanh: bool = False, *, op: str) -> Tensor:
     checks = Checks(op, "a", a)
     checks.device("b", b)
     checks.floats(a=a, b=b)
@@ -34,8 +29,8 @@ def _gated_fake(op: str, a: Tensor, b: Tensor, tanh: bool = False) -> Tensor:
     return result_like(a)
 
 
-def _gelu_fake(x: Tensor, tanh: bool) -> Tensor:
-    Checks("gelu", "x", x).floats(x=x)
+def _gelu_fake(x: Tensor, tanh: bool, op: str = "gelu") -> Tensor:
+    Checks(op, "x", x).floats(x=x)
     return result_like(x)
 
 
@@ -44,7 +39,7 @@ _SHARDING = Sharding(leading_axes(whole=1))
 _silu_mul = define(
     Spec(
         name="silu_mul",
-        fake=partial(_gated_fake, "silu_mul"),
+        fake=partial(_gated_fake, op="silu_mul"),
         reference=reference.silu_mul,
         sharding=_SHARDING,
         gradient=Gradient({"a": FIRST, "b": FIRST}),
@@ -53,7 +48,7 @@ _silu_mul = define(
 _gelu_mul = define(
     Spec(
         name="gelu_mul",
-        fake=partial(_gated_fake, "gelu_mul"),
+        fake=partial(_gated_fake, op="gelu_mul"),
         reference=lambda a, b, tanh: reference.gelu_mul(a, b, approximate=_approximation(tanh)),
         sharding=_SHARDING,
         gradient=Gradient({"a": FIRST, "b": FIRST}),
@@ -82,7 +77,7 @@ def gelu_mul(
     a: Tensor, b: Tensor, *, approximate: str = "none", out: Tensor | None = None
 ) -> Tensor:
     """`gelu(a) * b` for tensors of one shape, in a's dtype."""
-    tanh = _is_tanh("gelu_mul", approximate)
+    tanh = is_tanh("gelu_mul", approximate)
     if out is None:
         return _gelu_mul.call(a, b, tanh)
     _gelu_mul.out.call(a, b, tanh, out)
@@ -91,7 +86,7 @@ def gelu_mul(
 
 def gelu(x: Tensor, *, approximate: str = "none", out: Tensor | None = None) -> Tensor:
     """`F.gelu`, with an `out` that may be a slice of a larger tensor."""
-    tanh = _is_tanh("gelu", approximate)
+    tanh = is_tanh("gelu", approximate)
     if out is None:
         return _gelu.call(x, tanh)
     _gelu.out.call(x, tanh, out)

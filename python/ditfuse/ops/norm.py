@@ -1,6 +1,5 @@
 """RMSNorm and the fused norms."""
 
-from numbers import Real
 from typing import Any
 
 from torch import Tensor
@@ -8,7 +7,7 @@ from torch import Tensor
 from ditfuse import reference
 from ditfuse._core.checks import Checks, result_like
 from ditfuse._core.define import define
-from ditfuse._core.options import OutPair, complete_pair, is_rms, norm_name
+from ditfuse._core.options import OutPair, complete_pair, is_rms, norm_name, split_gate
 from ditfuse._core.spec import (
     BOTH,
     FIRST,
@@ -43,8 +42,8 @@ def _check_norm(op: str, name: str, x: Tensor, weight: Maybe, bias: Maybe, eps: 
     return checks
 
 
-def _rmsnorm_fake(input: Tensor, weight: Maybe, eps: float) -> Tensor:
-    _check_norm("rmsnorm", "input", input, weight, None, eps)
+def _rmsnorm_fake(input: Tensor, weight: Maybe, eps: float, op: str = "rmsnorm") -> Tensor:
+    _check_norm(op, "input", input, weight, None, eps)
     return result_like(input)
 
 
@@ -68,9 +67,15 @@ def rmsnorm(input: Tensor, weight: Maybe = None, *, eps: float = 1e-6, out: Mayb
 
 
 def _plain_fake(
-    x: Tensor, weight: Maybe, bias: Maybe, rms: bool, eps: float, **modulation: Any
+    x: Tensor,
+    weight: Maybe,
+    bias: Maybe,
+    rms: bool,
+    eps: float,
+    op: str = _PLAIN,
+    **modulation: Any,
 ) -> Tensor:
-    checks = _check_norm(_PLAIN, "x", x, weight, None if rms else bias, eps)
+    checks = _check_norm(op, "x", x, weight, None if rms else bias, eps)
     checks.modulation(modulation, matrix_per_sample=True)
     return result_like(x)
 
@@ -120,9 +125,16 @@ def fused_norm_scale_shift(
 
 
 def _gated_fake(
-    residual: Tensor, x: Tensor, weight: Maybe, bias: Maybe, rms: bool, eps: float, **others: Any
+    residual: Tensor,
+    x: Tensor,
+    weight: Maybe,
+    bias: Maybe,
+    rms: bool,
+    eps: float,
+    op: str = _GATED,
+    **others: Any,
 ) -> tuple[Tensor, Tensor]:
-    checks = _check_norm(_GATED, "x", x, weight, None if rms else bias, eps)
+    checks = _check_norm(op, "x", x, weight, None if rms else bias, eps)
     checks.device("residual", residual)
     checks.floats(residual=residual)
     checks.shape("residual", residual, x.shape)
@@ -175,11 +187,7 @@ def fused_scale_residual_norm_scale_shift(
     y has x's dtype and h residual's. `gate` takes the forms and options that `scale` does, or is a
     number. `out` is a pair `(y, h)`, either of which may be None.
     """
-    gate_number = 1.0
-    if gate is not None and not isinstance(gate, Tensor) and isinstance(gate, Real):
-        if gate_table is not None:
-            raise ValueError(f"ditfuse.{_GATED}: gate_table needs a tensor as gate, got {gate}")
-        gate_number, gate = float(gate), None
+    gate, gate_number = split_gate(_GATED, gate, gate_table)
     operands = (residual, x, gate, weight, bias, scale, shift, is_rms(_GATED, norm_type), eps)
     has_tables = gate_table is not None or scale_table is not None or shift_table is not None
     if out is None and index is None and gate_number == 1.0 and not has_tables:

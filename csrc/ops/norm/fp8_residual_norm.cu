@@ -1,0 +1,7 @@
+#include "ops/norm/specialized.cuh"
+
+namespace ditfuse {
+
+template void launch_fused_norm<true>(const FusedNorm<Fp8Rows>&, const Stream&);
+
+}  // namespace ditfuse
