@@ -6,18 +6,9 @@ import torch
 
 import ditfuse
 from support.call import launches
-from support.small_models import kernel_counts, relative_error, released
+from support.small_models import kernel_counts, pictures, relative_error, released
 
 each_half = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-
-
-def pictures(count, size, device):
-    """Striped discs on gradients, in [-1, 1]. The error of a single small one varies by 9%."""
-    y, x = torch.meshgrid(*[torch.linspace(-1, 1, size)] * 2, indexing="ij")
-    number = torch.arange(1, count + 1)[:, None, None]
-    disc = (x.square() + y.square() < number / count).float()
-    colors = [x * (1 - disc), (2 * number * y).sin() * disc, (number * x * y).cos()]
-    return torch.stack(colors, 1).to(device)
 
 
 def assert_as_close_as_stock(model, run, x, dtype):

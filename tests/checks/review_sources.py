@@ -35,7 +35,9 @@ def main():
         if isinstance(source, TorchSource):
             continue
         # A copy that is named in full may differ in ways that change no result.
-        for name in (source.name, *(copy for copy in source.copies if "*" not in copy)):
+        names = [source.name, *(copy for copy in source.copies if "*" not in copy)]
+        # A source of helpers is named for them, and lists its classes as copies.
+        for name in names[source.name.endswith("Projections") :]:
             if source.matches(classes[name]):
                 continue
             digest = source.digest(classes[name])

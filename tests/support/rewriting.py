@@ -21,10 +21,14 @@ def _copies(inputs, convert=lambda x: x):
     return tree_map_only(torch.Tensor, lambda x: convert(x.detach().clone()), inputs)
 
 
+def rewritten(function):
+    torch.compiler.reset()
+    return torch.compile(function, backend=_unchecked_backend, fullgraph=True, dynamic=False)
+
+
 def verify_rewritten(function, *inputs):
     """Checks the results, and the inputs after any writes. Returns the kernels that ran."""
-    torch.compiler.reset()
-    compiled = torch.compile(function, backend=_unchecked_backend, fullgraph=True, dynamic=False)
+    compiled = rewritten(function)
     wide = _copies(inputs, lambda x: x.double() if x.is_floating_point() else x)
     ours, theirs = _copies(inputs), _copies(inputs)
     with torch.no_grad():

@@ -286,6 +286,15 @@ def infer_fused(model, inputs, programs=("norm", "residual_norm", "qk_norm_rope"
     return result
 
 
+def pictures(count, size, device):
+    """Striped discs on gradients, in [-1, 1]. The error of a single small one varies by 9%."""
+    y, x = torch.meshgrid(*[torch.linspace(-1, 1, size)] * 2, indexing="ij")
+    number = torch.arange(1, count + 1)[:, None, None]
+    disc = (x.square() + y.square() < number / count).float()
+    colors = [x * (1 - disc), (2 * number * y).sin() * disc, (number * x * y).cos()]
+    return torch.stack(colors, 1).to(device)
+
+
 def released(cls, name, device):
     try:
         return cls.from_pretrained(name).to(device)

@@ -9,11 +9,14 @@ import torch
 from torch import nn
 
 from ditfuse.integrations import families, slots, traceable  # noqa: F401  (families registers)
+from ditfuse.integrations.families.fp8_linear import product_drawback
+from ditfuse.integrations.fp8_inputs import is_fp8
 from ditfuse.integrations.fusion import Fusion, choose, unknown_processor
 from ditfuse.integrations.modules import is_composite, models_of, repeated_blocks, walk
 from ditfuse.integrations.outcomes import FUSED, IN_PRODUCT, Traced
 from ditfuse.integrations.report import Entry, Report
 from ditfuse.integrations.sources import recognises
+from ditfuse.integrations.watch import unwatch, watch
 
 Target = TypeVar("Target")
 
@@ -33,6 +36,7 @@ def accelerate(model_or_pipeline: Target, *, trace: bool = True) -> Target:
     models = models_of("accelerate", model_or_pipeline)
     places = _places_to_trace(models) if trace else {}
     for _, module, parent in walk(models):
+        watch(module)
         mark, fusion, place = (
             slots.mark_of(module),
             _hand_written(module, parent),
@@ -82,6 +86,7 @@ def restore(model_or_pipeline: Target) -> Target:
     """Undoes `accelerate`, keeping whatever was added since, and returns the argument."""
     for _, module, _ in walk(models_of("restore", model_or_pipeline)):
         slots.uninstall(module)
+        unwatch(module)
     return model_or_pipeline
 
 
@@ -125,7 +130,9 @@ def _entries(models: Mapping[str, nn.Module]) -> Iterator[tuple[nn.Module, Entry
         if parent in served or (mark and isinstance(fusion, Fusion)):
             served.add(module)
         outcome: object = None
-        if isinstance(around, Traced):
+        if is_fp8(module) and isinstance(fusion, Fusion):
+            outcome = _fp8_outcome(module, fusion, is_in_graph=isinstance(around, Traced))
+        elif isinstance(around, Traced):
             is_absorbed = isinstance(fusion, Fusion) and type(module) in around.absorbed
             if is_absorbed and not is_composite(module):
                 outcome = FUSED
@@ -162,7 +169,14 @@ def _entry(path: str, module: nn.Module, outcome: object) -> Entry:
     if isinstance(outcome, Traced):
         return Entry(path, kind, None, in_product=not outcome.kernels, detail=str(outcome))
     reason = outcome if isinstance(outcome, str) else None
-    return Entry(path, kind, reason, in_product=outcome is IN_PRODUCT, pending=outcome is _PENDING)
+    detail = product_drawback(module) if reason is None and is_fp8(module) else None
+    return Entry(path, kind, reason, outcome is IN_PRODUCT, outcome is _PENDING, detail)
+
+
+def _fp8_outcome(linear: nn.Module, fusion: Fusion, is_in_graph: bool) -> object:
+    outcome = _outcome(linear, fusion, next(linear.parameters()))
+    # The block's entry lists the kernels that quantise this layer's input.
+    return IN_PRODUCT if is_in_graph and outcome is FUSED else outcome
 
 
 def _traced_outcome(module: nn.Module, mark: slots.Mark) -> object:

@@ -9,9 +9,17 @@ import torch
 from torch import Tensor
 
 from ditfuse.integrations.formulas import RMS_NORM, eps_of
+from ditfuse.integrations.fp8_inputs import (
+    Fp8,
+    agreed,
+    shared,
+    takes_fp8,
+    wanted_by,
+    wanted_by_children,
+)
 from ditfuse.integrations.fusion import Declined
 from ditfuse.integrations.joins import is_plain_inference, project_into, room_for_projections
-from ditfuse.integrations.sources import Source
+from ditfuse.integrations.sources import Source, claims, recognises
 from ditfuse.ops.rope import qk_norm_rope
 
 Maybe = Tensor | None
@@ -30,6 +38,62 @@ LACKS_TEXT_NORMS = {
         and (attn.norm_added_q is None or attn.norm_added_k is None)
     )
 }
+
+# The layers that may read each input of an attention, whether or not its projections are fused.
+IMAGE_READERS = ("to_q", "to_k", "to_v", "to_qkv", "to_qkv_mlp_proj")
+TEXT_READERS = ("add_q_proj", "add_k_proj", "add_v_proj", "to_added_qkv")
+CONTEXT_READERS = ("to_k", "to_v", "to_kv")
+
+# FLUX's and Wan's forwards call these helpers, patched or not, but give FP8 only to known ones.
+_PROJECTIONS = (
+    Source(
+        "FluxProjections",
+        "__call__",
+        "_get_qkv_projections",
+        "_get_projections",
+        "_get_fused_projections",
+        copies=["FluxAttnProcessor", "Flux2AttnProcessor"],
+    ),
+    Source(
+        "WanProjections",
+        "__call__",
+        "_get_qkv_projections",
+        "_get_added_kv_projections",
+        copies=["WanAttnProcessor"],
+    ),
+)
+
+
+def _wanted_by_projections(attn: Any, readers: Sequence[str]) -> Fp8:
+    wanted = wanted_by_children(attn, readers)
+    if wanted is None:
+        return None
+    processor = type(getattr(attn, "processor", None))
+    for source in _PROJECTIONS:
+        if claims(source.name, processor) and not recognises(source.name, processor):
+            return None
+    return wanted
+
+
+def wants(attn: Any, readers: Sequence[str], options: Any = None) -> Fp8:
+    """What the attention wants of one input (see `fp8_inputs`). With options it may run stock."""
+    wanted = _wanted_by_projections(attn, readers)
+    return wanted if wanted is not None and not options and takes_fp8(attn) else None
+
+
+def wants_of_streams(attn: Any, options: Any = None) -> tuple[Fp8, Fp8]:
+    """The same for the image and for the text of a joint attention."""
+    return wants(attn, IMAGE_READERS, options), wants(attn, TEXT_READERS, options)
+
+
+def wants_beside_mlp(block: Any, options: Any = None) -> Fp8:
+    """The same for a single-stream block, whose MLP reads the attention's input too."""
+    return agreed(wants(block.attn, IMAGE_READERS, options), wanted_by(block.proj_mlp))
+
+
+def share(attn: Any, x: Any, readers: Sequence[str]) -> Any:
+    """The attention's input, quantised once if all its readers want FP8."""
+    return shared(x, _wanted_by_projections(attn, readers)) if isinstance(x, Tensor) else x
 
 
 class Tokens(NamedTuple):
@@ -82,6 +146,7 @@ def split_heads(size: int, *projections: Tensor) -> list[Tensor]:
 
 def project_streams(attn: Any, image: Tensor, text: Tensor, *, text_first: bool) -> list[Tensor]:
     """The heads of the image's q and k, of the text's, and of the joint v."""
+    image, text = share(attn, image, IMAGE_READERS), share(attn, text, TEXT_READERS)
     order = slice(None, None, -1 if text_first else 1)
     parts = [(attn.to_v, image), (attn.add_v_proj, text)]
     v = room_for_projections(parts[order])

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from ditfuse._core.torch_private import attribute, is_transformed
 from ditfuse.integrations import slots, traceable
 from ditfuse.integrations.formulas import UNUSUAL_WEIGHTS, Formula, has_plain_weights
 from ditfuse.integrations.outcomes import FUSED, is_capturing, note_outcome
+from ditfuse.integrations.quantized import Fp8Activation, dequantized
 from ditfuse.integrations.slots import MARK, Mark
 from ditfuse.integrations.sources import Source, recognises
 
@@ -44,10 +45,14 @@ class Fusion:
     applies: Callable[[Any, nn.Module | None], bool]
     in_product: Callable[[Any], bool]
     takes_float64: bool
+    takes_fp8: bool
+    is_captured: bool
+    weights_obstacle: Callable[[Any], str | None] | None
     forward: Forward = field(init=False)
+    is_hand_written: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        guard = functools.partial(_guard, self.name, self.function)
+        guard = functools.partial(_guard, self.name, self.function, self.is_captured)
         signature = inspect.signature(self.function)
         object.__setattr__(
             self, "forward", slots.as_forward(guard, self.function.__name__, signature)
@@ -72,6 +77,8 @@ class Fusion:
         for reason, holds in self.unless.items():
             if holds(module):
                 return reason
+        if self.weights_obstacle is not None:
+            return self.weights_obstacle(module) if weights else None
         # Not `not self.processor`, which PyTorch 2.11 cannot trace.
         is_single_layer = self.processor is None and len(self.bypasses) == 0
         if weights and is_single_layer and not has_plain_weights(module):
@@ -80,6 +87,8 @@ class Fusion:
 
     def input_obstacle(self, x: Any) -> str | None:
         """Why no kernel would run for this input. The ops' fallback costs more than stock code."""
+        if self.takes_fp8 and isinstance(x, Fp8Activation):
+            x = x.data
         if not isinstance(x, Tensor):
             return "its input is not a tensor"
         if x.dtype == torch.float64 and not self.takes_float64:
@@ -119,14 +128,16 @@ def reopen(module: nn.Module, name: str) -> Mark | None:
     return slots.install(module, FUSIONS[name]) if name in FUSIONS else None
 
 
-def _guard(name: str, function: Forward) -> Forward:
+def _guard(name: str, function: Forward, is_captured: bool) -> Forward:
     """The forward that is installed: the fused function where it may run, else a graph or stock."""
     input_name = list(inspect.signature(function).parameters)[1]
 
     def forward(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Accelerate binds a forward's function anew, to the module itself.
         module = owner.get() if isinstance(owner, Mark) else owner
-        if hasattr(module, MARK) and not (is_dynamo_compiling() and is_capturing()):
+        if hasattr(module, MARK) and (
+            is_captured or not (is_dynamo_compiling() and is_capturing())
+        ):
             fusion = FUSIONS[name]
             x = args[0] if len(args) > 0 else kwargs.get(input_name)
             reason = fusion.obstacle(module) or fusion.input_obstacle(x)
@@ -139,6 +150,9 @@ def _guard(name: str, function: Forward) -> Forward:
                     reason = result.reason
                 else:
                     return result
+            if fusion.takes_fp8:
+                args = tuple([dequantized(argument) for argument in args])
+                kwargs = {key: dequantized(argument) for key, argument in kwargs.items()}
             if not is_dynamo_compiling():
                 return traceable.call(module, args, kwargs, reason)
         return slots.stock_forward(type(module))(module, *args, **kwargs)
@@ -155,14 +169,20 @@ def fuses(
     applies: Callable[[Any, nn.Module | None], bool] = lambda module, parent: True,
     in_product: Callable[[Any], bool] = lambda module: False,
     takes_float64: bool = False,
+    takes_fp8: bool = False,
+    is_captured: bool = False,
+    weights_obstacle: Callable[[Any], str | None] | None = None,
 ) -> Callable[[Forward], Forward]:
     """Registers a function of the module and the stock forward's arguments as its fused forward.
 
     `processor` is the attention processor whose work the function also does. `bypasses` names the
     children that it reads but does not call. `unless` has reasons for leaving a module stock, each
     with its test. `applies` picks modules, given each and its parent. `in_product` predicts the
-    outcome IN_PRODUCT for a module that has not been called. The function may return a Declined,
-    or NotImplemented, which gives no reason.
+    outcome IN_PRODUCT for a module that has not been called. With `takes_fp8`, an activation among
+    the arguments may be an Fp8Activation. `is_captured` puts the function, and not the stock code,
+    into the graph of a traced block. `weights_obstacle` replaces the test for ordinary weights.
+
+    The function may return a Declined, or NotImplemented, which gives no reason.
     """
 
     def register(function: Forward) -> Forward:
@@ -177,6 +197,9 @@ def fuses(
             applies,
             in_product,
             takes_float64,
+            takes_fp8,
+            is_captured,
+            weights_obstacle,
         )
         return FUSIONS[name].forward
 

@@ -10,7 +10,9 @@ from ditfuse._core.autograd import needs_gradient
 from ditfuse._core.torch_private import is_recording
 from ditfuse.integrations import products
 from ditfuse.integrations.formulas import LINEAR, is_plain
+from ditfuse.integrations.fp8_inputs import FP8_FORMS, wanted_by
 from ditfuse.integrations.outcomes import IN_PRODUCT, note_outcome
+from ditfuse.integrations.quantized import Activation, Fp8Activation
 from ditfuse.ops.activation import gelu
 
 
@@ -19,9 +21,16 @@ def is_plain_inference(*tensors: Tensor | None) -> bool:
     return not is_recording() and not needs_gradient(tensors) and all(map(is_plain, tensors))
 
 
-def join_tokens(first: Tensor, second: Tensor) -> Tensor:
+def join_tokens(first: Any, second: Any) -> Any:
     """`cat` along axis 1, for a caller that only reads: neighbouring slices are joined in place."""
-    if is_plain_inference(first, second) and _are_neighbours(first, second):
+    if isinstance(first, Fp8Activation):
+        data = _join(first.data, second.data, not is_recording())
+        return Fp8Activation(data, join_tokens(first.scale, second.scale), first.dtype)
+    return _join(first, second, is_plain_inference(first, second))
+
+
+def _join(first: Tensor, second: Tensor, may_share: bool) -> Tensor:
+    if may_share and _are_neighbours(first, second):
         shape = (first.shape[0], first.shape[1] + second.shape[1], *first.shape[2:])
         return first.as_strided(shape, first.stride())
     return torch.cat([first, second], 1)
@@ -37,7 +46,7 @@ def _are_neighbours(first: Tensor, second: Tensor) -> bool:
     )
 
 
-def room_for_projections(parts: list[tuple[Any, Tensor]]) -> Tensor | None:
+def room_for_projections(parts: list[tuple[Any, Any]]) -> Tensor | None:
     """An empty `cat([linear(x) for linear, x in parts], 1)`, if `project_into` can fill it."""
     first_linear, first = parts[0]
     for linear, x in parts:
@@ -46,23 +55,22 @@ def room_for_projections(parts: list[tuple[Any, Tensor]]) -> Tensor | None:
             return None
         if linear.bias is None or linear.weight.shape[0] != first_linear.weight.shape[0]:
             return None
-    return first.new_empty((1, sum(x.shape[1] for _, x in parts), first_linear.weight.shape[0]))
+    tokens = sum(x.shape[1] for _, x in parts)
+    room: Tensor = first.new_empty((1, tokens, first_linear.weight.shape[0]))
+    return room
 
 
-def project_into(rows: Tensor | None, linear: Any, x: Tensor) -> Tensor:
+def project_into(rows: Tensor | None, linear: Any, x: Any) -> Tensor:
     """`linear(x)`, written into its rows of that room if there is one."""
     if rows is None:
         return linear(x)  # type: ignore[no-any-return]
     return torch.addmm(linear.bias, x[0], linear.weight.mT, out=rows)
 
 
-def tanh_gelu(x: Tensor, out: Tensor | None = None) -> Tensor:
-    return gelu(x, approximate="tanh", out=out)
-
-
-def has_gelu_epilogue(linear: Any, x: Tensor) -> bool:
+def has_gelu_epilogue(linear: Any, x: Activation) -> bool:
     return (
-        x.is_cuda
+        isinstance(x, Tensor)
+        and x.is_cuda
         and _is_ours_to_compute(linear, x)
         and products.has_gelu_epilogue(x, linear.weight, linear.bias)
     )
@@ -76,7 +84,7 @@ def would_have_gelu_epilogue(linear: Any) -> bool:
 def linear_tanh_gelu(module: Any, linear: Any, x: Tensor) -> Tensor:
     """`gelu(linear(x))`, for a fused module that launches no other kernel of ours."""
     if not has_gelu_epilogue(linear, x):
-        return tanh_gelu(linear(x))
+        return gelu(linear(x), approximate="tanh")
     note_outcome(module, IN_PRODUCT)
     return products.linear_gelu(x, linear.weight, linear.bias)
 
@@ -86,33 +94,37 @@ def project_joined(
     attended: Tensor,
     activation: Callable[..., Tensor] | None,
     *operands: Tensor,
+    **settings: Any,
 ) -> Tensor:
     """`linear(cat([attended, activation(*operands)], -1))`; None takes the one operand as it is."""
     hidden, width = operands[0], attended.shape[-1]
     alike = attended.dtype == hidden.dtype
+    if activation and alike and (min_scale := wanted_by(linear)) is not None:
+        function = FP8_FORMS[activation]
+        data, scale = function(*operands, **settings, min_scale=min_scale, prefix=attended)
+        return linear(Fp8Activation(data, scale, hidden.dtype))  # type: ignore[no-any-return]
     splits = products.can_split(attended, hidden) and _is_ours_to_compute(
         linear, attended, *operands
     )
     if activation and alike and not splits and is_plain_inference(attended, *operands):
         joined = attended.new_empty((*attended.shape[:-1], width + hidden.shape[-1]))
         joined[..., :width] = attended
-        activation(*operands, out=joined[..., width:])
+        activation(*operands, **settings, out=joined[..., width:])
         return linear(joined)  # type: ignore[no-any-return]
     if activation:
-        hidden = activation(*operands)
+        hidden = activation(*operands, **settings)
     if not splits:
         return linear(torch.cat([attended, hidden], -1))  # type: ignore[no-any-return]
     return products.linear_of_parts(attended, hidden, linear.weight, linear.bias)
 
 
-def project_beside_mlp(block: Any, normed: Tensor, attend: Callable[[], Tensor]) -> Tensor:
+def project_beside_mlp(block: Any, normed: Any, attend: Callable[[], Tensor]) -> Tensor:
     """The body of a single-stream block: attention and a GELU MLP side by side, projected."""
     if has_gelu_epilogue(block.proj_mlp, normed):
         hidden = products.linear_gelu(normed, block.proj_mlp.weight, block.proj_mlp.bias)
-        activation = None
-    else:
-        hidden, activation = block.proj_mlp(normed), tanh_gelu
-    return project_joined(block.proj_out, attend(), activation, hidden)
+        return project_joined(block.proj_out, attend(), None, hidden)
+    hidden = block.proj_mlp(normed)
+    return project_joined(block.proj_out, attend(), gelu, hidden, approximate="tanh")
 
 
 def _is_ours_to_compute(linear: Any, x: Tensor, *others: Tensor) -> bool:

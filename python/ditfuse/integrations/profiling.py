@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 
 # Inductor names its own kernels after the attention or product next to them.
 HEAVY = re.compile(
-    r"(?!triton_).*(gemm|gemv|nvjet|cutlass|xmma|splitk|flash|fmha|sdpa|fprop|conv(?!ert)|[:db]mm$)",
+    r"(?!triton_).*(gemm|gemv|nvjet|cutlass|xmma|splitk|flash|fmha|sdpa|fprop|conv(?!ert)|[:db_]mm$)",
     re.IGNORECASE,
 )
 """Matches the names of matrix products, attention and convolutions."""

@@ -12,7 +12,7 @@ class Entry:
     reason: str | None  # why the module runs its stock code; None when it does not
     in_product: bool = False  # its work went into a matrix product, so no kernel of ours runs
     pending: bool = False  # it will be traced at its first call
-    detail: str | None = None  # what its rewritten graph launches
+    detail: str | None = None  # what its rewritten graph launches, or why its FP8 product is slow
 
 
 @dataclass(frozen=True, repr=False)

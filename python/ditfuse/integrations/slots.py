@@ -148,6 +148,11 @@ def reaches_ours(module: nn.Module, mark: Mark) -> bool:
     return is_hook and any(_is_ours(holder[key]) for holder, key in _slots(module))
 
 
+def has_our_forward(module: nn.Module) -> bool:
+    """Whether the instance's forward is ours, with nothing around it."""
+    return MARK in module.__dict__ and "forward" in module.__dict__ and _is_ours(module.forward)
+
+
 def is_wrapped(module: nn.Module) -> bool:
     """Whether the instance has a forward that is neither its class's nor ours."""
     if "forward" not in module.__dict__:

@@ -104,6 +104,12 @@ def recognises(name: str, cls: type) -> bool:
     return verdict is not None and verdict.is_yes()
 
 
+@constant_while_tracing
+def claims(name: str, cls: type) -> bool:
+    """Whether the source is about this class, whatever its code is now."""
+    return _verdict(name, cls) is not None
+
+
 @functools.lru_cache(maxsize=4096)
 def _verdict(name: str, cls: type) -> _Verdict | None:
     return _Verdict(SOURCES[name], cls) if SOURCES[name].claims(cls) else None

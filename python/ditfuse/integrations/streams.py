@@ -1,12 +1,16 @@
 """Pieces of a block: what happens to a stream of tokens between attention and the MLP."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ditfuse.integrations import mlps
 from ditfuse.integrations.formulas import LAYER_NORM, eps_of
+from ditfuse.integrations.fp8_inputs import Fp8
+from ditfuse.integrations.quantized import Fp8Activation
+from ditfuse.ops import fp8 as fp8_ops
 from ditfuse.ops.norm import fused_norm_scale_shift, fused_scale_residual_norm_scale_shift
 from ditfuse.ops.residual import residual_gate_add
 
@@ -15,12 +19,22 @@ Maybe = Tensor | None
 _HALF_MAX = torch.finfo(torch.float16).max
 
 
-def norm(layer: Any, x: Tensor, scale: Maybe = None, shift: Maybe = None, **options: Any) -> Tensor:
-    """`layer(x) * (1 + scale) + shift`, for a layer that fits LAYER_NORM or RMS_NORM."""
+def norm(
+    layer: Any, x: Tensor, scale: Maybe = None, shift: Maybe = None, fp8: Fp8 = None, **options: Any
+) -> Any:
+    """`layer(x) * (1 + scale) + shift`, for a layer that fits LAYER_NORM or RMS_NORM.
+
+    `fp8` is what the result's readers want (see `fp8_inputs`), and may make it an Fp8Activation.
+    """
     weight, bias, kind, eps = _settings(layer)
     if scale is not None and x.dim() == 3 and scale.shape[0] > x.shape[0]:  # one prompt for all
         x = x.expand(scale.shape[0], -1, -1)
-    return fused_norm_scale_shift(x, weight, bias, scale, shift, kind, eps, **options)
+    operands = x, weight, bias, scale, shift, kind, eps
+    if fp8 is None:
+        return fused_norm_scale_shift(*operands, **options)
+    return Fp8Activation(
+        *fp8_ops.fused_norm_scale_shift(*operands, **options, min_scale=fp8), x.dtype
+    )
 
 
 def add_and_norm(
@@ -30,13 +44,19 @@ def add_and_norm(
     gate: Maybe = None,
     scale: Maybe = None,
     shift: Maybe = None,
+    fp8: Fp8 = None,
     **options: Any,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Any, Tensor]:
     """`norm` of `residual + gate * update`, and that sum."""
     weight, bias, kind, eps = _settings(layer)
-    return fused_scale_residual_norm_scale_shift(
-        *_summands(residual, update), gate, weight, bias, scale, shift, kind, eps, **options
+    residual, update = _summands(residual, update)
+    operands = residual, update, gate, weight, bias, scale, shift, kind, eps
+    if fp8 is None:
+        return fused_scale_residual_norm_scale_shift(*operands, **options)
+    normed, total = fp8_ops.fused_scale_residual_norm_scale_shift(
+        *operands, **options, min_scale=fp8
     )
+    return Fp8Activation(*normed, update.dtype), total
 
 
 def add(residual: Tensor, update: Tensor, gate: Tensor, **options: Any) -> Tensor:
@@ -45,7 +65,7 @@ def add(residual: Tensor, update: Tensor, gate: Tensor, **options: Any) -> Tenso
 
 def finish(
     layer: Any,
-    mlp: Callable[[Tensor], Tensor],
+    mlp: Any,
     residual: Tensor,
     attended: Tensor,
     modulation: Sequence[Tensor],
@@ -53,8 +73,9 @@ def finish(
 ) -> Tensor:
     """What follows attention. `modulation` is its gate, then the MLP's shift, scale and gate."""
     gate, shift, scale, mlp_gate = modulation
-    normed, residual = add_and_norm(layer, residual, attended, gate, scale, shift, index=index)
-    return add(residual, mlp(normed), as_rows(mlp_gate), index=index)
+    fp8, run_mlp = mlps.plan(mlp)
+    normed, residual = add_and_norm(layer, residual, attended, gate, scale, shift, fp8, index=index)
+    return add(residual, run_mlp(normed), as_rows(mlp_gate), index=index)
 
 
 def as_rows(modulation: Tensor) -> Tensor:

@@ -135,6 +135,8 @@ def call(module: nn.Module, args: Any, kwargs: Any, declined: str | None = None)
 class TracedFusion:
     """Takes the place of a Fusion in the mark of a module that has no hand-written forward."""
 
+    is_hand_written = False
+
     def __init__(self, cls: Any) -> None:
         self._class = cls
         self.forward = slots.as_forward(_make_forward, cls.__name__, inspect.signature(cls.forward))

@@ -165,7 +165,7 @@ _KINDS: weakref.WeakValueDictionary[object, Kind] = weakref.WeakValueDictionary(
 
 def _kind_of(module: nn.Module, place: str | None) -> Kind:
     classes = tuple((type(m), type(getattr(m, "processor", None))) for m in module.modules())
-    weights = tuple((tuple(p.shape), p.dtype, p.device) for p in module.parameters())
+    weights = tuple((type(p), tuple(p.shape), p.dtype, p.device) for p in module.parameters())
     methods = frozenset(entry for cls, _ in set(classes) for entry in _methods_of(cls))
     key = place, classes, weights, methods
     return _KINDS.get(key) or _KINDS.setdefault(key, Kind(type(module), methods))

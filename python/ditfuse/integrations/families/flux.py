@@ -7,16 +7,22 @@ from torch import Tensor
 
 from ditfuse.integrations import streams
 from ditfuse.integrations.attention import (
+    IMAGE_READERS,
     JOINT_QK_NORMS,
+    TEXT_READERS,
     UNKNOWN_ARGUMENTS,
     Tokens,
     attend,
     joint_qk,
     library,
     project_out,
+    share,
     split_heads,
     tables_on,
+    wants_beside_mlp,
+    wants_of_streams,
 )
+from ditfuse.integrations.families.adaptive_norms import modulate
 from ditfuse.integrations.formulas import LAYER_NORM, TANH_GELU
 from ditfuse.integrations.fusion import fuses
 from ditfuse.integrations.joins import join_tokens, project_beside_mlp
@@ -34,8 +40,9 @@ def double_block(
     image_rotary_emb: Any = None,
     joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    image, *image_parts = block.norm1(hidden_states, emb=temb)
-    text, *text_parts = block.norm1_context(encoder_hidden_states, emb=temb)
+    image_fp8, text_fp8 = wants_of_streams(block.attn, joint_attention_kwargs)
+    image, *image_parts = modulate(block.norm1, hidden_states, temb, image_fp8)
+    text, *text_parts = modulate(block.norm1_context, encoder_hidden_states, temb, text_fp8)
     image, text, *adapter = block.attn(
         hidden_states=image,
         encoder_hidden_states=text,
@@ -61,8 +68,8 @@ def single_block(
     joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> tuple[Tensor, Tensor]:
     x = join_tokens(encoder_hidden_states, hidden_states)
-    normed, gate = block.norm(x, emb=temb)
     options = joint_attention_kwargs or {}
+    normed, gate = modulate(block.norm, x, temb, wants_beside_mlp(block, options))
     update = project_beside_mlp(
         block,
         normed,
@@ -77,7 +84,8 @@ def attend_jointly(
     attn: Any, image: Tensor, text: Tensor | None, mask: Tensor | None, rotary: Any
 ) -> Tensor:
     """Attention over the text, if any, and then the image, with one table for both."""
-    projections = library(attn)._get_qkv_projections(attn, image, text)
+    inputs = share(attn, image, IMAGE_READERS), share(attn, text, TEXT_READERS)
+    projections = library(attn)._get_qkv_projections(attn, *inputs)
     q, k, v = split_heads(attn.head_dim, *projections[:3])
     if text is None:
         q, k = Tokens(q, k, attn.norm_q, attn.norm_k, tables_on(q, rotary)).norm_and_rotate()
@@ -97,6 +105,7 @@ def attend_jointly(
     Source("FluxAttention"),
     processor=Source("FluxAttnProcessor", "__call__", "apply_rotary_emb"),
     bypasses=JOINT_QK_NORMS,
+    takes_fp8=True,
 )
 def attention(
     attn: Any,

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ditfuse.integrations import streams
 from ditfuse.integrations.attention import (
+    IMAGE_READERS,
     JOINT_QK_NORMS,
     QK_NORMS,
     UNKNOWN_ARGUMENTS,
@@ -14,15 +15,16 @@ from ditfuse.integrations.attention import (
     project_out,
     split_heads,
     tables_on,
+    wants,
+    wants_of_streams,
 )
 from ditfuse.integrations.families.flux import SECOND_NORMS, attend_jointly
-from ditfuse.integrations.formulas import LAYER_NORM, SILU, Formula
+from ditfuse.integrations.formulas import LAYER_NORM, SILU
 from ditfuse.integrations.fusion import fuses
 from ditfuse.integrations.joins import join_tokens, project_joined
+from ditfuse.integrations.mlps import SWIGLU
 from ditfuse.integrations.sources import Source
 from ditfuse.ops.activation import silu_mul
-
-_SWIGLU = Source("Flux2SwiGLU")
 
 
 @fuses(
@@ -40,10 +42,11 @@ def double_block(
 ) -> tuple[Tensor, Tensor]:
     shift, scale, *image_parts = temb_mod_img.chunk(6, -1)
     text_shift, text_scale, *text_parts = temb_mod_txt.chunk(6, -1)
+    image_fp8, text_fp8 = wants_of_streams(block.attn, joint_attention_kwargs)
     image, text = block.attn(
-        hidden_states=streams.norm(block.norm1, hidden_states, scale, shift),
+        hidden_states=streams.norm(block.norm1, hidden_states, scale, shift, image_fp8),
         encoder_hidden_states=streams.norm(
-            block.norm1_context, encoder_hidden_states, text_scale, text_shift
+            block.norm1_context, encoder_hidden_states, text_scale, text_shift, text_fp8
         ),
         image_rotary_emb=image_rotary_emb,
         **(joint_attention_kwargs or {}),
@@ -73,8 +76,9 @@ def single_block(
     if encoder_hidden_states is not None:
         x, cut = join_tokens(encoder_hidden_states, x), encoder_hidden_states.shape[1]
     shift, scale, gate = streams.as_rows(temb_mod).chunk(3, -1)
+    fp8 = wants(block.attn, IMAGE_READERS, joint_attention_kwargs)
     update = block.attn(
-        hidden_states=streams.norm(block.norm, x, scale, shift),
+        hidden_states=streams.norm(block.norm, x, scale, shift, fp8),
         image_rotary_emb=image_rotary_emb,
         **(joint_attention_kwargs or {}),
     )
@@ -82,7 +86,7 @@ def single_block(
     return (x[:, :cut], x[:, cut:]) if split_hidden_states else x
 
 
-@fuses(_SWIGLU, bypasses={"gate_fn": SILU})
+@fuses(SWIGLU.sources[0], bypasses={"gate_fn": SILU})
 def swiglu(layer: Any, x: Tensor) -> Tensor:
     return silu_mul(*x.chunk(2, -1))
 
@@ -91,6 +95,7 @@ def swiglu(layer: Any, x: Tensor) -> Tensor:
     Source("Flux2Attention"),
     processor=Source("Flux2AttnProcessor", "__call__", "apply_rotary_emb"),
     bypasses=JOINT_QK_NORMS,
+    takes_fp8=True,
 )
 def attention(
     attn: Any,
@@ -112,8 +117,8 @@ def attention(
 @fuses(
     Source("Flux2ParallelSelfAttention"),
     processor=Source("Flux2ParallelSelfAttnProcessor", "__call__", "apply_rotary_emb"),
-    bypasses=QK_NORMS
-    | {"mlp_act_fn": Formula("a plain SwiGLU", (_SWIGLU,), lambda layer: SILU.fits(layer.gate_fn))},
+    bypasses=QK_NORMS | {"mlp_act_fn": SWIGLU},
+    takes_fp8=True,
 )
 def attention_beside_mlp(
     attn: Any,

@@ -1,5 +1,6 @@
 """HunyuanVideo, with and without token replacement."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from ditfuse.integrations import streams
 from ditfuse.integrations.attention import (
     DIFFUSERS_ATTENTION,
+    IMAGE_READERS,
     JOINT_QK_NORMS,
     LACKS_TEXT_NORMS,
     UNKNOWN_ARGUMENTS,
@@ -16,12 +18,16 @@ from ditfuse.integrations.attention import (
     joint_qk,
     project_out,
     project_streams,
+    share,
     split_heads,
     tables_on,
+    wants_beside_mlp,
+    wants_of_streams,
 )
-from ditfuse.integrations.families.adaptive_norms import NORM
+from ditfuse.integrations.families.adaptive_norms import FP8_PRODUCERS, NORM, modulate
 from ditfuse.integrations.families.flux import SECOND_NORMS
 from ditfuse.integrations.formulas import TANH_GELU
+from ditfuse.integrations.fp8_inputs import Fp8
 from ditfuse.integrations.fusion import fuses
 from ditfuse.integrations.joins import join_tokens, project_beside_mlp
 from ditfuse.integrations.sources import Source
@@ -41,10 +47,12 @@ def _both_rows(parts: list[Tensor]) -> list[Tensor]:
     return [torch.stack(pair, 1) for pair in zip(parts[:half], parts[half:], strict=True)]
 
 
-def _replacing_norm(layer: Any, x: Tensor, embeddings: Pair, tokens: int, parts: int) -> Any:
-    rows = [layer.linear(layer.silu(emb)) for emb in embeddings]
+def _replacing_norm(
+    layer: Any, x: Tensor, emb: Tensor, first_emb: Tensor, tokens: int, parts: int, fp8: Fp8 = None
+) -> Any:
+    rows = [layer.linear(layer.silu(embedding)) for embedding in (emb, first_emb)]
     shift, scale = torch.stack(rows, 1).chunk(parts, -1)[:2]
-    normed = streams.norm(layer.norm, x, scale, shift, index=_is_first_frame(x, tokens))
+    normed = streams.norm(layer.norm, x, scale, shift, fp8, index=_is_first_frame(x, tokens))
     return normed, *rows[0].chunk(parts, 1)[2:], *rows[1].chunk(parts, 1)[2:]
 
 
@@ -56,9 +64,7 @@ def replacing_norm(
     token_replace_emb: Tensor,
     first_frame_num_tokens: int,
 ) -> Any:
-    return _replacing_norm(
-        layer, hidden_states, (emb, token_replace_emb), first_frame_num_tokens, 6
-    )
+    return _replacing_norm(layer, hidden_states, emb, token_replace_emb, first_frame_num_tokens, 6)
 
 
 @fuses(Source("HunyuanVideoTokenReplaceAdaLayerNormZeroSingle"), bypasses=NORM)
@@ -69,9 +75,11 @@ def replacing_norm_single(
     token_replace_emb: Tensor,
     first_frame_num_tokens: int,
 ) -> Any:
-    return _replacing_norm(
-        layer, hidden_states, (emb, token_replace_emb), first_frame_num_tokens, 3
-    )
+    return _replacing_norm(layer, hidden_states, emb, token_replace_emb, first_frame_num_tokens, 3)
+
+
+FP8_PRODUCERS["hunyuan_video.replacing_norm"] = partial(_replacing_norm, parts=6)
+FP8_PRODUCERS["hunyuan_video.replacing_norm_single"] = partial(_replacing_norm, parts=3)
 
 
 def _double(
@@ -79,12 +87,13 @@ def _double(
 ) -> Pair:
     # A stock patch embedding leaves the video transposed, and every stock sum would keep it so.
     residual, text_residual = inputs[0].contiguous(), inputs[1]
+    video_fp8, text_fp8 = wants_of_streams(block.attn)
     if replacement:
-        video, *parts = block.norm1(residual, temb, *replacement)
+        video, *parts = modulate(block.norm1, residual, temb, video_fp8, *replacement)
         parts, index = _both_rows(parts), _is_first_frame(residual, replacement[1])
     else:
-        (video, *parts), index = block.norm1(residual, emb=temb), None
-    text, *text_parts = block.norm1_context(text_residual, emb=temb)
+        (video, *parts), index = modulate(block.norm1, residual, temb, video_fp8), None
+    text, *text_parts = modulate(block.norm1_context, text_residual, temb, text_fp8)
     video, text = block.attn(
         hidden_states=video,
         encoder_hidden_states=text,
@@ -101,13 +110,14 @@ def _single(
     block: Any, inputs: Pair, temb: Tensor, mask: Maybe, rotary: Any, replacement: Any = None
 ) -> Pair:
     x, cut = join_tokens(*inputs), inputs[0].shape[1]
+    fp8 = wants_beside_mlp(block)
     if replacement:
-        normed, *gates = block.norm(x, temb, *replacement)
+        normed, *gates = modulate(block.norm, x, temb, fp8, *replacement)
         (gate,), index = _both_rows(gates), _is_first_frame(x, replacement[1])
     else:
-        (normed, gate), index = block.norm(x, emb=temb), None
+        (normed, gate), index = modulate(block.norm, x, temb, fp8), None
 
-    def attend_to_both() -> Tensor:
+    def attend_to_both() -> Any:
         video, text = block.attn(
             hidden_states=normed[:, :cut],
             encoder_hidden_states=normed[:, cut:],
@@ -187,6 +197,7 @@ def replacing_single_block(
     ),
     bypasses=JOINT_QK_NORMS,
     unless=LACKS_TEXT_NORMS,
+    takes_fp8=True,
 )
 def attention(
     attn: Any,
@@ -204,7 +215,7 @@ def attention(
     shares_layers = attn.add_q_proj is None
     norms = attn.norm_q, attn.norm_k
     if shares_layers:
-        x = join_tokens(hidden_states, text)
+        x = share(attn, join_tokens(hidden_states, text), IMAGE_READERS)
         q, k, v = split_heads(size, attn.to_q(x), attn.to_k(x), attn.to_v(x))
         text_tokens = Tokens(q[:, cut:], k[:, cut:], *norms)
     else:

@@ -14,6 +14,7 @@ from ditfuse.integrations import formulas, streams
 from ditfuse.integrations.formulas import eps_of, has_bias, is_plain, spans_one_axis
 from ditfuse.integrations.fusion import Declined, fuses
 from ditfuse.integrations.joins import linear_tanh_gelu, would_have_gelu_epilogue
+from ditfuse.integrations.mlps import PROJECTED_GELU
 from ditfuse.integrations.outcomes import IN_PRODUCT, note_outcome
 from ditfuse.integrations.sources import Source, TorchSource
 from ditfuse.ops.channels import group_norm
@@ -144,7 +145,7 @@ def timesteps(layer: Any, timesteps: Tensor) -> Any:
 
 
 @fuses(
-    Source("GELU", "forward", "gelu"),
+    PROJECTED_GELU,
     applies=lambda layer, parent: (
         getattr(layer, "approximate", "") == "tanh" and hasattr(layer, "proj")
     ),

@@ -18,6 +18,7 @@ from ditfuse.integrations.attention import (
     joint_qk,
     project_out,
     project_streams,
+    wants_of_streams,
 )
 from ditfuse.integrations.formulas import LAYER_NORM
 from ditfuse.integrations.fusion import fuses
@@ -44,10 +45,13 @@ def block(
     shift, scale, *image_parts = modulation.chunk(6, -1)
     text_modulation = block.txt_mod(temb.chunk(2)[0] if block.zero_cond_t else temb)
     text_shift, text_scale, *text_parts = text_modulation.chunk(6, -1)
+    image_fp8, text_fp8 = wants_of_streams(block.attn, joint_attention_kwargs)
     image, text = block.attn(
-        hidden_states=streams.norm(block.img_norm1, hidden_states, scale, shift, index=index),
+        hidden_states=streams.norm(
+            block.img_norm1, hidden_states, scale, shift, image_fp8, index=index
+        ),
         encoder_hidden_states=streams.norm(
-            block.txt_norm1, encoder_hidden_states, text_scale, text_shift
+            block.txt_norm1, encoder_hidden_states, text_scale, text_shift, text_fp8
         ),
         encoder_hidden_states_mask=encoder_hidden_states_mask,
         image_rotary_emb=image_rotary_emb,
@@ -63,6 +67,7 @@ def block(
     processor=Source("QwenDoubleStreamAttnProcessor2_0", "__call__", "apply_rotary_emb_qwen"),
     bypasses=JOINT_QK_NORMS,
     unless=LACKS_TEXT_NORMS,
+    takes_fp8=True,
 )
 def attention(
     attn: Any,

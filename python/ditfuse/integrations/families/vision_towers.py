@@ -11,10 +11,17 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ditfuse._core.torch_private import attention_stores_scores, is_recording
 from ditfuse.integrations import streams
 from ditfuse.integrations.formulas import LAYER_NORM, RMS_NORM, SILU, TANH_GELU, Formula
+from ditfuse.integrations.fp8_inputs import (
+    is_fp8,
+    project_activated,
+    shared,
+    wanted_by,
+    wanted_through,
+)
 from ditfuse.integrations.fusion import Declined, fuses
 from ditfuse.integrations.joins import linear_tanh_gelu, would_have_gelu_epilogue
 from ditfuse.integrations.sources import Source
-from ditfuse.ops.activation import silu_mul
+from ditfuse.ops.activation import gelu, silu_mul
 from ditfuse.ops.rope import qk_norm_rope
 
 _TOWERS = ("Glm4v", "Qwen2_5_VL", "Qwen3VL")
@@ -44,26 +51,32 @@ def block(
     if block.gradient_checkpointing and block.training:  # which the stock forward may hold
         return _CHECKPOINTED
     update = block.attn(
-        streams.norm(block.norm1, hidden_states),
+        streams.norm(block.norm1, hidden_states, fp8=wanted_through(block.attn, ["qkv"])),
         cu_seqlens=cu_seqlens,
         position_embeddings=position_embeddings,
         **options,
     )
-    normed, x = streams.add_and_norm(block.norm2, hidden_states, update)
+    fp8 = wanted_through(block.mlp, ["gate_proj", "up_proj", "linear_fc1"])
+    normed, x = streams.add_and_norm(block.norm2, hidden_states, update, fp8=fp8)
     return x + block.mlp(normed)
 
 
-@fuses(Source("Glm4VisionMlp", copies=["Qwen2_5_VLMLP"]), bypasses={"act_fn": SILU})
+@fuses(Source("Glm4VisionMlp", copies=["Qwen2_5_VLMLP"]), bypasses={"act_fn": SILU}, takes_fp8=True)
 def swiglu_mlp(mlp: Any, hidden_state: Tensor) -> Any:
-    return mlp.down_proj(silu_mul(mlp.gate_proj(hidden_state), mlp.up_proj(hidden_state)))
+    x = shared(hidden_state, wanted_by(mlp.gate_proj, mlp.up_proj))
+    return project_activated(mlp.down_proj, silu_mul, mlp.gate_proj(x), mlp.up_proj(x))
 
 
 @fuses(
     Source("Qwen3VLVisionMLP"),
     bypasses={"act_fn": TANH_GELU},
     in_product=lambda mlp: would_have_gelu_epilogue(mlp.linear_fc1),
+    takes_fp8=True,
 )
 def gelu_mlp(mlp: Any, hidden_state: Tensor) -> Any:
+    if is_fp8(mlp.linear_fc2):
+        hidden = mlp.linear_fc1(hidden_state)
+        return project_activated(mlp.linear_fc2, gelu, hidden, approximate="tanh")
     return mlp.linear_fc2(linear_tanh_gelu(mlp, mlp.linear_fc1, hidden_state))
 
 
@@ -74,7 +87,8 @@ def gelu_mlp(mlp: Any, hidden_state: Tensor) -> Any:
         "apply_rotary_pos_emb_vision",
         "rotate_half",
         copies=[f"{tower}VisionAttention" for tower in _TOWERS],
-    )
+    ),
+    takes_fp8=True,
 )
 def attention(
     attn: Any,

@@ -5,15 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ditfuse.integrations import streams
+from ditfuse.integrations import mlps, streams
 from ditfuse.integrations.attention import (
+    CONTEXT_READERS,
+    IMAGE_READERS,
     NO_ROTATION,
     QK_NORMS,
+    TEXT_READERS,
     UNKNOWN_ARGUMENTS,
     Tokens,
     attend,
     library,
     project_out,
+    share,
+    wants,
 )
 from ditfuse.integrations.formulas import LAYER_NORM
 from ditfuse.integrations.fusion import fuses
@@ -42,25 +47,34 @@ def block(
         return rows | {f"{name}_table": tables[i] for name, i in positions.items()}
 
     x = hidden_states
+    fp8 = wants(block.attn1, IMAGE_READERS)
     update = block.attn1(
-        streams.norm(block.norm1, x, **modulation(shift=0, scale=1)), None, None, rotary_emb
+        streams.norm(block.norm1, x, fp8=fp8, **modulation(shift=0, scale=1)),
+        None,
+        None,
+        rotary_emb,
     )
     update = _no_wider(update, x)
     if LAYER_NORM.fits(block.norm2):
-        normed, x = streams.add_and_norm(block.norm2, x, update, **modulation(gate=2))
+        fp8 = wants(block.attn2, IMAGE_READERS)
+        normed, x = streams.add_and_norm(block.norm2, x, update, fp8=fp8, **modulation(gate=2))
     else:
         # This norm alone has weights, so offloading hooks it. Some models have an Identity here.
         x = streams.add(x, update, **modulation(gate=2))
         normed = block.norm2(x.float()).type_as(x)
     update = block.attn2(normed, encoder_hidden_states, None, None)
-    normed, x = streams.add_and_norm(block.norm3, x, update, **modulation(shift=3, scale=4))
-    return streams.add(x, _no_wider(block.ffn(normed), x), **modulation(gate=5))
+    fp8, run_mlp = mlps.plan(block.ffn)
+    normed, x = streams.add_and_norm(
+        block.norm3, x, update, fp8=fp8, **modulation(shift=3, scale=4)
+    )
+    return streams.add(x, _no_wider(run_mlp(normed), x), **modulation(gate=5))
 
 
 @fuses(
     Source("WanAttention"),
     processor=Source("WanAttnProcessor", "__call__"),
     bypasses=QK_NORMS,
+    takes_fp8=True,
 )
 def attention(
     attn: Any,
@@ -80,6 +94,9 @@ def attention(
     if attn.add_k_proj is not None:
         cut = text.shape[1] - _TEXT_TOKENS
         image, text = text[:, :cut], text[:, cut:]
+    if text is None:
+        hidden_states = share(attn, hidden_states, IMAGE_READERS)
+    text = share(attn, text, CONTEXT_READERS)
     q, k, v = heads(*library(attn)._get_qkv_projections(attn, hidden_states, text))
     tables = NO_ROTATION
     if rotary_emb is not None:
@@ -87,6 +104,7 @@ def attention(
         tables = rotary_emb[0].float()[..., 0::2], rotary_emb[1].float()[..., 1::2]
     q, k = Tokens(q, k, attn.norm_q, attn.norm_k, tables).norm_and_rotate()
     if image is not None:
+        image = share(attn, image, TEXT_READERS)
         image_k, image_v = library(attn)._get_added_kv_projections(attn, image)
         image_k, image_v = heads(attn.norm_added_k(image_k), image_v)
         image = attend(attn, q, image_k, image_v, None, sharded=False)

@@ -10,6 +10,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ditfuse.integrations import products
+from ditfuse.integrations.rewriter import calls
 from ditfuse.integrations.rewriter.graph import Graph, suits_kernels
 from ditfuse.integrations.rewriter.linears import linear_operands
 from ditfuse.integrations.rewriter.nodes import (
@@ -99,12 +100,13 @@ def _fuse(
             return True
     if dtype(result) != dtype(x) or not graph.can_replace(result, (x,)):
         return False
-    # PyTorch's own activation is one pass too, but cannot write into its part of a `cat`.
+    # PyTorch's own activation is one pass too, but cannot write FP8, or its part of a `cat`.
     is_one_call = name(node) in _NAMED and result is node and x in node.all_input_nodes
     if kind == "silu" and is_one_call:
         return False
     moves = kind == "tanh" and into_products and _has_epilogue(graph, x)
-    if is_one_call and not moves and name(user) != "cat":
+    can_absorb_user = name(user) == "cat" or (user is not None and user.target is calls.QUANTIZE)
+    if is_one_call and not moves and not can_absorb_user:
         return False
     graph.insert_before(result)
     new = graph.call(F.silu, x) if kind == "silu" else graph.call(gelu, x=x, **settings)

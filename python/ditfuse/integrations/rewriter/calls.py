@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ditfuse._core.dynamo_private import IS_TRANSFORMED
 from ditfuse._core.torch_private import is_recording
 from ditfuse.integrations import layouts, products
 from ditfuse.integrations.joins import is_plain_inference
+from ditfuse.ops import fp8
 from ditfuse.ops.activation import gelu, gelu_mul, silu_mul
 from ditfuse.ops.channels import bias_residual_add, channel_rmsnorm, group_norm, upsample_nearest
 from ditfuse.ops.norm import fused_norm_scale_shift, fused_scale_residual_norm_scale_shift, rmsnorm
@@ -16,6 +18,9 @@ from ditfuse.ops.residual import residual_gate_add
 from ditfuse.ops.rope import qk_norm_rope
 
 Maybe = Tensor | None
+
+QUANTIZE = torch.ops.ditfuse.fp8_quantize.default
+"""What the forward of an FP8 Linear leaves in a captured graph, ahead of its product."""
 
 
 def norm_heads(x: Tensor, weight: Maybe, bias: Maybe, out: Maybe = None, **settings: Any) -> Tensor:
@@ -77,6 +82,13 @@ KERNELS: dict[Any, str] = {
     channel_rmsnorm: "norm",
     bias_residual_add: "bias or residual",
     upsample_nearest: "upsampling",
+    fp8.quantize: "quantisation",
+    fp8.rmsnorm: "norm to FP8",
+    fp8.fused_norm_scale_shift: "norm to FP8",
+    fp8.fused_scale_residual_norm_scale_shift: "residual with norm to FP8",
+    fp8.silu_mul: "activation to FP8",
+    fp8.gelu_mul: "activation to FP8",
+    fp8.gelu: "activation to FP8",
 }
 """The calls that launch a kernel of ours, and what `explain` names them."""
 
@@ -88,4 +100,6 @@ PURE = {
     outer_and,
     torch.ops.ditfuse.rmsnorm.default,
     products.linear_gelu,
+    QUANTIZE,
+    IS_TRANSFORMED,
 }

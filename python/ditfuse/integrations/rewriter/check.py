@@ -160,6 +160,7 @@ def _samples(results: Any) -> list[Tensor]:
 
 def _sample(x: Tensor) -> Tensor:
     x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+    x = x.bfloat16() if x.dtype == torch.float8_e4m3fn else x  # which `take` lacks
     if x.numel() <= _SAMPLES:
         return x.flatten().to("cpu", torch.float64, copy=True)
     generator = torch.Generator().manual_seed(0)

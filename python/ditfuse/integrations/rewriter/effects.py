@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from ditfuse._core.dynamo_private import (
     AUTOCAST_SWITCHES,
+    IS_TRANSFORMED,
     LOG_USAGE,
     HigherOrderOperator,
     schemas_of,
@@ -86,7 +87,7 @@ def _asks_for_inplace(node: Node) -> bool:
 
 def is_barrier(node: Node) -> bool:
     """Whether no computation may move across the node, as across a change of the grad mode."""
-    if node.op != "call_function" or name(node) or node.target is LOG_USAGE:
+    if node.op != "call_function" or name(node) or node.target in (LOG_USAGE, IS_TRANSFORMED):
         return False
     if isinstance(node.target, HigherOrderOperator):
         return True

@@ -22,6 +22,7 @@ from ditfuse.integrations.rewriter.linears import avoid_input_copies
 from ditfuse.integrations.rewriter.masks import fuse_masks
 from ditfuse.integrations.rewriter.nodes import is_number, is_tensor, name, value
 from ditfuse.integrations.rewriter.norms import fuse_norms, use_rmsnorm
+from ditfuse.integrations.rewriter.quantization import quantize_in_producers
 from ditfuse.integrations.rewriter.residuals import fuse_gated_residuals
 
 _ARITHMETIC = {"layer_norm", "rms_norm", "group_norm", "mul", "gelu"}
@@ -61,6 +62,7 @@ def rewrite(
     fuse_gated_residuals(graph)
     use_rmsnorm(graph)
     simplify.merge_duplicates(graph)
+    quantize_in_producers(graph)
     if writes_in_place:
         fuse_masks(graph)
         avoid_input_copies(graph)

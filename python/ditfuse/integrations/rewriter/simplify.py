@@ -225,13 +225,17 @@ def _narrow_before_views(graph: Graph, node: Node) -> None:
 
 
 def merge_duplicates(graph: Graph) -> None:
-    """Models prepare the rotary tables for q and again for k, but one launch needs one pair."""
+    """Models prepare the rotary tables for q and again for k, but one launch needs one pair.
+
+    Likewise each of the FP8 projections of one tensor quantises it.
+    """
     # Across a change of the grad mode, equal values may still differ in their gradients.
     if graph.changes_grad_mode:
         return
     seen: dict[str, Node] = {}
     for node in graph.nodes():
-        if not (name(node) and is_pure(node)) or name(node) in ("clone", "empty_like"):
+        is_known = name(node) or node.target is calls.QUANTIZE
+        if not (is_known and is_pure(node)) or name(node) in ("clone", "empty_like"):
             continue
         if graph.is_output(node) or graph.writers(node, *node.all_input_nodes):
             continue

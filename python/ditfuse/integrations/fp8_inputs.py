@@ -1,0 +1,96 @@
+"""Decides which activations a hand-written forward produces as FP8.
+
+It does so only where nothing but our FP8 Linear will read one. Hooks, adapters and stock code get
+the plain tensor, and then each FP8 Linear quantises its own input. The functions here answer with
+the `min_scale` that the readers want, or with None for a plain tensor.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ditfuse._core.torch_private import attribute, has_hooks
+from ditfuse.integrations import slots, torchao_weights
+from ditfuse.integrations.formulas import is_plain
+from ditfuse.integrations.quantized import Activation, Fp8Activation
+from ditfuse.ops import activation, fp8, norm
+
+Fp8 = float | None
+
+FP8_FORMS: dict[Any, Callable[..., Any]] = {
+    norm.rmsnorm: fp8.rmsnorm,
+    norm.fused_norm_scale_shift: fp8.fused_norm_scale_shift,
+    activation.gelu: fp8.gelu,
+    activation.silu_mul: fp8.silu_mul,
+    activation.gelu_mul: fp8.gelu_mul,
+}
+"""For each op with one result, the function that returns it as FP8."""
+
+
+def takes_fp8(module: Any) -> bool:
+    """Whether calling the module now leads straight to a forward that takes an Fp8Activation."""
+    return runs_fused(module) and getattr(module, slots.MARK).fusion.takes_fp8
+
+
+def runs_fused(module: Any) -> bool:
+    """Whether calling the module now runs a hand-written forward, and nothing else."""
+    if not slots.has_our_forward(module) or has_hooks(module):
+        return False
+    fusion = getattr(module, slots.MARK).fusion
+    return fusion.is_hand_written and fusion.obstacle(module) is None
+
+
+def is_fp8(linear: Any) -> bool:
+    """The first test, which is all that a model without FP8 pays for."""
+    return linear is not None and torchao_weights.is_float8_class(type(attribute(linear, "weight")))
+
+
+def wanted_by(*linears: Any) -> Fp8:
+    if len(linears) == 0 or not is_fp8(linears[0]) or torch.is_grad_enabled():
+        return None
+    for linear in linears:
+        if not (is_fp8(linear) and takes_fp8(linear)):
+            return None
+    return agreed(*[torchao_weights.min_scale(attribute(linear, "weight")) for linear in linears])
+
+
+def wanted_by_children(module: Any, names: Sequence[str]) -> Fp8:
+    """For those of the named children that the module has."""
+    linears = []
+    for name in names:
+        linear = attribute(module, name)
+        if linear is not None:
+            if not is_fp8(linear):
+                return None
+            linears.append(linear)
+    return wanted_by(*linears)
+
+
+def wanted_through(module: Any, names: Sequence[str]) -> Fp8:
+    """For an argument that the module's fused forward passes only to these children."""
+    wanted = wanted_by_children(module, names)
+    return wanted if wanted is not None and takes_fp8(module) else None
+
+
+def agreed(first: Fp8, *others: Fp8) -> Fp8:
+    return first if all(other == first for other in others) else None
+
+
+def shared(x: Activation, min_scale: Fp8) -> Activation:
+    """Quantises the input of several layers once, if they want that and its producer has not."""
+    if min_scale is None or not isinstance(x, Tensor) or not is_plain(x):
+        return x
+    return Fp8Activation(*fp8.quantize(x, min_scale=min_scale), x.dtype)
+
+
+def project_activated(
+    linear: Any, function: Callable[..., Tensor], *operands: Tensor, **settings: Any
+) -> Any:
+    """`linear(function(*operands, **settings))`, for a function in FP8_FORMS."""
+    min_scale = wanted_by(linear)
+    if min_scale is None or not is_plain(operands[0]):
+        return linear(function(*operands, **settings))
+    data, scale = FP8_FORMS[function](*operands, **settings, min_scale=min_scale)
+    return linear(Fp8Activation(data, scale, operands[0].dtype))

@@ -1,0 +1,45 @@
+"""Runs a block's MLP layer by layer, where that lets its activation produce FP8."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from ditfuse._core.torch_private import attribute
+from ditfuse.integrations.formulas import SILU, Formula
+from ditfuse.integrations.fp8_inputs import Fp8, is_fp8, project_activated, wanted_by
+from ditfuse.integrations.quantized import Activation
+from ditfuse.integrations.sources import Source, TorchSource
+from ditfuse.ops.activation import gelu, silu_mul
+
+PROJECTED_GELU = Source("GELU", "forward", "gelu")
+SWIGLU = Formula("a plain SwiGLU", (Source("Flux2SwiGLU"),), lambda layer: SILU.fits(layer.gate_fn))
+
+_GELU = Formula("a Linear and GELU", (PROJECTED_GELU,), lambda layer: "gelu" not in layer.__dict__)
+_NO_DROPOUT = Formula(
+    "an idle Dropout", (TorchSource(nn.Dropout),), lambda layer: layer.p == 0 or not layer.training
+)
+_GELU_MLP = Formula(
+    "a FeedForward with GELU",
+    (Source("FeedForward"),),
+    lambda mlp: len(mlp.net) == 3 and _GELU.fits(mlp.net[0]) and _NO_DROPOUT.fits(mlp.net[1]),
+)
+_SWIGLU_MLP = Formula(
+    "a FeedForward with SwiGLU", (Source("Flux2FeedForward"),), lambda mlp: SWIGLU.fits(mlp.act_fn)
+)
+
+
+def plan(mlp: Any) -> tuple[Fp8, Callable[[Activation], Tensor]]:
+    """What the MLP wants of its input (see `fp8_inputs`), and the function to pass that to."""
+    layers = attribute(mlp, "net")
+    if isinstance(layers, nn.ModuleList):
+        if any(is_fp8(layer) for layer in layers) and _GELU_MLP.fits(mlp):
+            up, _, down = mlp.net
+            return wanted_by(up.proj), lambda x: project_activated(
+                down, gelu, up.proj(x), approximate=up.approximate
+            )
+    elif is_fp8(attribute(mlp, "linear_out")) and _SWIGLU_MLP.fits(mlp):
+        return wanted_by(mlp.linear_in), lambda x: project_activated(
+            mlp.linear_out, silu_mul, *mlp.linear_in(x).chunk(2, -1)
+        )
+    return None, mlp
