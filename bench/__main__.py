@@ -23,9 +23,8 @@ COMPILE_MODES = {"compile": "default", "autotune": "max-autotune-no-cudagraphs"}
 PEERS = ("eager", *COMPILE_MODES, "sglang", "liger", "linear")
 COLUMNS = ("eager", "eager_fp32", "eager_bf16", *PEERS[1:])
 TINY_ROWS = 2  # for the host time
-# The largest error allowed, relative to the norm of the reference's result. It is larger for the
-# peers because they round to bfloat16 between steps.
-TOLERANCE = {"ditfuse": 1e-3, "peers": 2e-2}
+# The largest error allowed ditfuse, relative to the norm of the reference's result.
+TOLERANCE = 1e-3
 
 
 def as_peer(function: Callable[..., Any]) -> Peer:
@@ -89,7 +88,7 @@ def measure(
                 raise
             results[name] = {"unavailable": f"{type(failure).__name__}: {failure}"[:200]}
             continue
-        if not error <= TOLERANCE.get(name, TOLERANCE["peers"]):
+        if not error <= (TOLERANCE if name == "ditfuse" else case.peer_tolerance):
             results[name] = {"wrong": error}
             continue
         time = timing.device_microseconds(calls, moved, device)

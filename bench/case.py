@@ -72,6 +72,9 @@ class Case:
     reads_twice: bool = False  # if so, its floor counts the first input twice
     headline: bool = False  # whether it is a row of the README's table
     training: Training | None = None
+    # The largest error allowed a peer, relative to the norm of the reference's result. Peers round
+    # to bfloat16 between steps.
+    peer_tolerance: float = 2e-2
 
     @property
     def name(self) -> str:
@@ -97,5 +100,6 @@ def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
 
 
 def tensors(values: Any) -> list[Tensor]:
-    values = values if isinstance(values, (tuple, list)) else (values,)
-    return [value for value in values if isinstance(value, Tensor)]
+    if isinstance(values, (tuple, list)):
+        return [tensor for value in values for tensor in tensors(value)]
+    return [values] if isinstance(values, Tensor) else []

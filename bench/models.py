@@ -24,6 +24,7 @@ from bench.table import print_columns
 from bench.vaes import VAES, Decoding
 from bench.zoo import Inputs, Model, cast_inputs
 from ditfuse.integrations.fusion import FUSIONS
+from ditfuse.integrations.modules import repeated_blocks
 from ditfuse.integrations.profiling import HEAVY, kernel_times
 
 MODELS = zoo.MODELS | VAES
@@ -31,9 +32,12 @@ DEFAULT_MODES = ("eager", "ditfuse", "compiled")
 # "rewritten" traces the blocks that have a hand-written forward too. Compiling cannot be undone, so
 # it comes last.
 MODES = ("eager", "ditfuse", "rewritten", "compiled")
+TRAINING_TASKS, FP8_TASKS = ("lora", "train"), ("fp8", "fp8-tuned")
 TIMED_SECONDS = 1.5
 # Against eager bfloat16, relative to the result's norm, after every block's rounding.
 TOLERANCE = 0.1
+# With FP8, a mode's error against bfloat16 may be this many times that of torchao's eager code.
+FP8_TOLERANCE = 1.15
 
 Step = Callable[[], Any]
 
@@ -81,6 +85,24 @@ def add_lora(model: Any) -> None:
     peft.inject_adapter_in_model(config, model)
 
 
+def quantize_blocks(model: Any, torchao_settings: bool) -> None:
+    """The layers outside the repeated blocks are small and sensitive, so they stay as they are."""
+    from torchao import quantization
+
+    def is_wanted(layer: torch.nn.Module, path: str) -> bool:
+        if type(layer) is not torch.nn.Linear or layer.weight.dtype != torch.bfloat16:
+            return False
+        return layer in in_blocks and layer.in_features % 16 == layer.out_features % 16 == 0
+
+    in_blocks = {layer for block in repeated_blocks(model) for layer in block.modules()}
+    config = quantization.Float8DynamicActivationFloat8WeightConfig(
+        granularity=quantization.PerRow(),
+        activation_value_lb=1e-12,  # Without it, torchao turns a padding token's zeros into NaN.
+        set_inductor_config=torchao_settings,
+    )
+    quantization.quantize_(model, config, is_wanted)
+
+
 def each_mode(
     spec: Model, task: str, modes: list[str], device: torch.device
 ) -> Iterator[tuple[str, Step, float]]:
@@ -92,7 +114,10 @@ def each_mode(
         if task == "lora":
             add_lora(model)
         inputs = cast_inputs(spec.inputs(model), torch.bfloat16)
-    step = partial(infer if task == "infer" else train, model, inputs)
+    step = partial(train if task in TRAINING_TASKS else infer, model, inputs)
+    if task in FP8_TASKS:
+        yield "bfloat16", step, 0.0
+        quantize_blocks(model, torchao_settings=task == "fp8-tuned")
     for mode in modes:
         ditfuse.restore(model)
         start = time.perf_counter()
@@ -147,8 +172,14 @@ def profile_rest(step: Step, device: torch.device) -> dict[str, Any]:
 def with_profiles(
     results: dict[str, Any], spec: Model, task: str, device: torch.device
 ) -> dict[str, Any]:
-    steps = each_mode(spec, task, list(results), device)
+    steps = each_mode(spec, task, [mode for mode in results if mode in MODES], device)
     return {mode: results[mode] | profile_rest(step, device) for mode, step, _ in steps}
+
+
+def is_accurate(modes: dict[str, Any]) -> bool:
+    differences = [mode["difference"] for mode in modes.values()]
+    bound = FP8_TOLERANCE * differences[1] if "bfloat16" in modes else TOLERANCE
+    return all(difference <= bound for difference in differences)
 
 
 def print_table(report: dict[str, Any]) -> None:
@@ -193,9 +224,10 @@ def main() -> int:
     parser.add_argument("--modes", nargs="+", choices=MODES, default=DEFAULT_MODES)
     parser.add_argument(
         "--task",
-        choices=("infer", "lora", "train"),
+        choices=("infer", *TRAINING_TASKS, *FP8_TASKS),
         default="infer",
-        help="lora and train time forward and backward, of a LoRA and of all weights",
+        help="lora and train time forward and backward, of a LoRA and of all weights; fp8 "
+        "quantises the blocks with torchao, and fp8-tuned also takes torchao's Inductor settings",
     )
     parser.add_argument("--depth", type=int, help="blocks of each kind; by default all")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -208,7 +240,7 @@ def main() -> int:
     if options.depth:
         specs = [shallow(spec, options.depth) for spec in specs]
 
-    if options.task != "infer" and torch.__version__ < "2.14":
+    if options.task in TRAINING_TASKS and torch.__version__ < "2.14":
         # It would read a stock FLUX's gradients with the wrong strides; see docs/training.md.
         torch.backends.cuda.enable_cudnn_sdp(False)
 
@@ -233,8 +265,7 @@ def main() -> int:
         if options.json:
             options.json.write_text(json.dumps(report, indent=1, ensure_ascii=False) + "\n")
     print_table(report)
-    figures = [mode for model in report["models"].values() for mode in model.values()]
-    return int(not all(mode["difference"] <= TOLERANCE for mode in figures))
+    return int(not all(map(is_accurate, report["models"].values())))
 
 
 if __name__ == "__main__":

@@ -1,15 +1,17 @@
 """The benchmark's tools, apart from any timing."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import ditfuse
-from bench import compare, sweep
-from bench.__main__ import TOLERANCE, contenders, relative_error
+from bench import compare, models, sweep
+from bench.__main__ import contenders, relative_error
 from bench.ops import all_cases
 from support.call import launches
+from support.small_models import SMALL, kernel_counts, randomize
 
 
 def report(device="H100", **times):
@@ -75,7 +77,7 @@ def test_every_eager_form_computes_its_case():
         inputs = case.inputs(2)
         expected = case.fused(ditfuse.reference, *inputs)
         for name, form in case.eager_forms.items():
-            assert relative_error(form(*inputs), expected) <= TOLERANCE["peers"], (case.name, name)
+            assert relative_error(form(*inputs), expected) <= case.peer_tolerance, (case.name, name)
 
 
 def test_the_headline_norms_get_both_eager_forms_and_only_headlines_are_autotuned():
@@ -86,3 +88,18 @@ def test_the_headline_norms_get_both_eager_forms_and_only_headlines_are_autotune
 
     assert timed("norm 32760x1536 bf16") == ["ditfuse", "eager_fp32", "eager_bf16", "autotune"]
     assert timed("gate_add 32760x1536 bf16") == ["ditfuse", "eager"]
+
+
+def test_the_fp8_task_measures_each_mode_against_bfloat16(device, fp8_card, monkeypatch):
+    monkeypatch.setattr(models, "TIMED_SECONDS", 0)
+    small = SMALL["flux"]
+    spec = SimpleNamespace(
+        build=lambda dtype: randomize(small.make(**small.config)).to(dtype),
+        inputs=lambda model: small.make_inputs(model.config, 1),
+    )
+    with launches() as ran:
+        modes = models.time_steps(spec, "fp8", ["eager", "ditfuse"], torch.device(device))
+    assert list(modes) == ["bfloat16", "eager", "ditfuse"] and "fp8_norm" in kernel_counts(ran)
+    assert modes["eager"]["difference"] > 0.01 and models.is_accurate(modes)
+    modes["ditfuse"]["difference"] *= 2
+    assert not models.is_accurate(modes)
