@@ -57,6 +57,13 @@ def test_an_exported_program_opens_fused(folder):
 
 def test_the_names_that_pickles_hold_are_kept():
     assert sorted(FUSIONS) == (RELEASED / "fusions.txt").read_text().split()
-    for name in ("fusion.reopen", "fusion.find", "slots.install", "slots.rebuild", "watch.flag"):
+    for name in (
+        "fusion.reopen",
+        "fusion.find",
+        "slots.install",
+        "slots.rebuild",
+        "watch.flag",
+        "graphs.forward.graphed_fusion",
+    ):
         assert callable(pydoc.locate(f"ditfuse.integrations.{name}")), name
     assert callable(ditfuse.nn._accept_bare_convolution)

@@ -68,6 +68,12 @@ def test_quantising_a_block_that_was_already_traced(device):
     assert_same_bits(*results)
 
 
+def test_quantising_after_compare(device):
+    model, inputs = build("wan", device, BF16)
+    ditfuse.compare(ditfuse.accelerate(model), lambda: infer(model, inputs))
+    run_fp8(quantize_weights(model), inputs)
+
+
 def test_quantising_after_restore_fuses_nothing(device):
     model, inputs = build("wan", device, BF16)
     with launches() as ran:

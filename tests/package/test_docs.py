@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 
 import ditfuse
 from ditfuse.integrations.fusion import FUSIONS
@@ -56,16 +57,29 @@ def test_the_examples_run(page, capsys):
         assert ran, "the examples launched no kernel"
 
 
-def test_the_reference_shows_every_op_as_it_is():
+def test_the_readme_s_fp8_lines_run(device, fp8_card):
+    """They stand in a `py` block, which is not run with the rest because torchao asks for a GPU."""
+    from support import small_models
+
+    model, inputs = small_models.build("flux", device, torch.bfloat16)
+    (script,) = blocks(ROOT / "README.md", "py")
+    pipe = torch.nn.ModuleDict({"transformer": model})
+    exec(script, {"ditfuse": ditfuse, "pipe": pipe})
+    assert small_models.infer_fused(model, inputs, ["fp8_norm"]).isfinite().all()
+
+
+@pytest.mark.parametrize(("module", "page"), [(ditfuse, "ops.md"), (ditfuse.fp8, "fp8.md")])
+def test_the_reference_shows_every_op_as_it_is(module, page):
     listed = re.findall(
-        r"^(\w+)(\(.*?\))$", "".join(blocks(ROOT / "docs/ops.md", "text")), re.DOTALL | re.MULTILINE
+        r"^(\w+)(\(.*?\))$", "".join(blocks(ROOT / "docs" / page, "text")), re.DOTALL | re.MULTILINE
     )
     for name, text in listed:
-        real = inspect.signature(getattr(ditfuse, name)).parameters.values()
+        real = inspect.signature(getattr(module, name)).parameters.values()
         shown = parse_signature(text).parameters.values()
         assert [p.replace(annotation=p.empty) for p in real] == list(shown), name
-    others = {"Comparison", "accelerate", "compare", "explain", "restore", "nn", "reference"}
-    assert {name for name, _ in listed} == set(ditfuse.__all__) - others
+    others = {"Comparison", "accelerate", "compare", "explain", "restore"}
+    others |= {"Quantized", "fp8", "nn", "reference"}
+    assert {name for name, _ in listed} == set(module.__all__) - others
 
 
 def anchors(page):

@@ -19,7 +19,6 @@ from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only
-from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 

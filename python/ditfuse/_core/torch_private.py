@@ -23,6 +23,9 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn.attention import SDPBackend
 from torch.nn.modules import module as module_globals
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -102,6 +105,35 @@ def has_global_hooks() -> bool:
         or module_globals._global_backward_hooks
         or module_globals._global_backward_pre_hooks
     )
+
+
+def has_function_modes() -> bool:
+    return _is_torch_function_mode_enabled()
+
+
+def inner_tensors(x: Any) -> list[Tensor] | None:
+    """The tensors that a wrapper subclass, such as a quantised weight, keeps its values in."""
+    flatten = getattr(x, "__tensor_flatten__", None)
+    return None if flatten is None else [getattr(x, name) for name in flatten()[0]]
+
+
+def version_of(x: Tensor) -> int | None:
+    """The number of writes to x, which is not kept for a tensor made in inference mode."""
+    return None if x.is_inference() else x._version
+
+
+def attention_priorities() -> tuple[int, ...]:
+    """The order in which SDPA tries its backends."""
+    return tuple(torch._C._get_sdp_priority_order())
+
+
+def abandon_capture(device: torch.device, pool: Any) -> None:
+    """Tells the allocator that a capture is over, which `capture_end` skips if CUDA refused it."""
+    try:
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+    except RuntimeError:  # This capture did end, or this release of PyTorch cleans up by itself.
+        return
+    torch._C._cuda_releasePool(device.index, pool)
 
 
 def is_compiled(module: nn.Module) -> bool:

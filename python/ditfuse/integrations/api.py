@@ -12,6 +12,7 @@ from ditfuse.integrations import families, slots, traceable  # noqa: F401  (fami
 from ditfuse.integrations.families.fp8_linear import product_drawback
 from ditfuse.integrations.fp8_inputs import is_fp8
 from ditfuse.integrations.fusion import Fusion, choose, unknown_processor
+from ditfuse.integrations.graphs import forward as cuda_graph
 from ditfuse.integrations.modules import is_composite, models_of, repeated_blocks, walk
 from ditfuse.integrations.outcomes import FUSED, IN_PRODUCT, Traced
 from ditfuse.integrations.report import Entry, Report
@@ -26,15 +27,20 @@ _NOT_TRACED = "it has no hand-written forward, and `accelerate` has not been ask
 _IN_HAND_WRITTEN = "it has no hand-written forward, and the module around it is not traced"
 
 
-def accelerate(model_or_pipeline: Target, *, trace: bool = True) -> Target:
+def accelerate(
+    model_or_pipeline: Target, *, trace: bool = True, cuda_graphs: bool = False
+) -> Target:
     """Gives a model's or a pipeline's modules fused forwards, in place, and returns the argument.
 
     A block with no hand-written forward is traced and rewritten at its first call, unless `trace`
     is false. Classes, weights, hooks and attention processors stay as they are. Each call checks
     that fusing is still safe, and otherwise runs the stock code; `explain` says where and why.
+
+    With `cuda_graphs`, a denoiser's step is replayed as a CUDA graph wherever that is safe.
     """
     models = models_of("accelerate", model_or_pipeline)
     places = _places_to_trace(models) if trace else {}
+    graphed = cuda_graph.denoisers(models) if cuda_graphs else set()
     for _, module, parent in walk(models):
         watch(module)
         mark, fusion, place = (
@@ -44,13 +50,14 @@ def accelerate(model_or_pipeline: Target, *, trace: bool = True) -> Target:
         )
         if fusion is None and mark and isinstance(mark.fusion, Fusion):
             fusion = mark.fusion  # Its processor or its class may change back.
-        if fusion is None and place is None:
+        if fusion is None and place is None and module not in graphed:
             slots.uninstall(module)
             continue
-        chosen = fusion or traceable.traced_fusion(type(module))  # type: ignore[arg-type]
+        fusion_of = cuda_graph.graphed_fusion if module in graphed else traceable.traced_fusion
+        chosen = fusion or fusion_of(type(module))  # type: ignore[arg-type]
         if not (mark and mark.fusion is chosen and slots.reaches_ours(module, mark)):
             mark = slots.install(module, chosen)
-        mark.place, mark.outcome = place, None
+        mark.place, mark.outcome, mark.graphs = place, None, None
     _warn_if_little_is_fused(type(model_or_pipeline).__name__, models)
     return model_or_pipeline
 
@@ -96,7 +103,13 @@ def explain(model_or_pipeline: Any) -> Report:
     For a module that has been called since `accelerate`, this is what its last call did. For any
     other it is what a call would do now.
     """
-    return Report(tuple(entry for _, entry in _entries(models_of("explain", model_or_pipeline))))
+    models = models_of("explain", model_or_pipeline)
+    steps = [
+        cuda_graph.entry(path, module, mark)
+        for path, module, _ in walk(models)
+        if (mark := slots.mark_of(module)) and isinstance(mark.fusion, cuda_graph.GraphedFusion)
+    ]
+    return Report(tuple(entry for _, entry in _entries(models)), tuple(steps))
 
 
 def _warn_if_little_is_fused(kind: str, models: Mapping[str, nn.Module]) -> None:
@@ -126,6 +139,8 @@ def _entries(models: Mapping[str, nn.Module]) -> Iterator[tuple[nn.Module, Entry
         # A module without weights computes where, and in the dtype that, its parent does.
         weights[module] = next(module.parameters(), weights.get(parent))
         mark, around = slots.mark_of(module), graphs.get(parent)
+        if mark and mark.place is None and isinstance(mark.fusion, cuda_graph.GraphedFusion):
+            mark = None  # It is there for the CUDA graphs alone.
         fusion = mark.fusion if mark else choose(module, parent)
         if parent in served or (mark and isinstance(fusion, Fusion)):
             served.add(module)

@@ -19,6 +19,7 @@ from ditfuse.integrations.api import accelerate, explain, restore
 from ditfuse.integrations.modules import models_of, walk
 from ditfuse.integrations.profiling import HEAVY, kernel_times
 from ditfuse.integrations.report import Report
+from ditfuse.integrations.watch import is_watched, watch
 
 # A call is repeated until either limit is reached, so a whole pipeline is timed only once.
 _TIMED_SECONDS = 1.0
@@ -74,6 +75,7 @@ def compare(model_or_pipeline: Any, call: Callable[[], Any]) -> Comparison:
     if not callable(call):
         raise TypeError(f"ditfuse.compare: call must be a function, got {type(call).__name__}")
     marks = {module: mark for module in modules if (mark := slots.mark_of(module))}
+    watched = [module for module in modules if is_watched(module)]
 
     def repeatable() -> Any:
         with _same_random_state():
@@ -92,6 +94,8 @@ def compare(model_or_pipeline: Any, call: Callable[[], Any]) -> Comparison:
     finally:
         restore(model_or_pipeline)
         _put_back(marks)
+        for module in watched:
+            watch(module)
     return Comparison(
         stock.milliseconds,
         fused.milliseconds,
@@ -182,6 +186,15 @@ def _remaining(call: Callable[[], Any], fused: _Run) -> dict[str, float]:
     return dict(sorted(times.items(), key=lambda item: -item[1]))
 
 
+def _cure_for_waiting(report: Report, is_on_cuda: bool) -> str:
+    reasons = [entry.reason for entry in report.cuda_graphs if entry.reason]
+    if is_on_cuda and reasons:
+        return f"Its step runs without a CUDA graph: {reasons[0]}."
+    if is_on_cuda and not report.cuda_graphs:
+        return "accelerate(..., cuda_graphs=True) replays the step without it."
+    return "A larger batch hides that."
+
+
 def _advice(stock: _Run, remaining: Mapping[str, float], report: Report) -> Iterator[str]:
     share = {what: time / sum(remaining.values()) for what, time in remaining.items()}
     if not stock.repeats_itself:
@@ -192,8 +205,8 @@ def _advice(stock: _Run, remaining: Mapping[str, float], report: Report) -> Iter
             f"ditfuse.explain lists {len(report.stock)} stock modules, such as "
             f"{example.path or 'the model'}: {example.reason}."
         )
-    if share[_HOST] > 0.2:
-        yield "The call waits for Python. A larger batch, or a CUDA graph of the step, hides that."
+    if share[_HOST] > 0.1:
+        yield f"The call waits for Python. {_cure_for_waiting(report, stock.peak_mb is not None)}"
     if share[_OTHER] > 0.15:
         yield 'torch.compile(backend="ditfuse", options={"then": "inductor"}) fuses the others.'
     yield "Products and attention are PyTorch's: try another attention backend, or fewer bits."

@@ -18,6 +18,8 @@ class Entry:
 @dataclass(frozen=True, repr=False)
 class Report:
     entries: tuple[Entry, ...]
+    cuda_graphs: tuple[Entry, ...] = ()
+    """The models given `cuda_graphs=True`. A reason says why the last step was not replayed."""
 
     @property
     def fused(self) -> list[Entry]:
@@ -36,13 +38,15 @@ class Report:
         return [entry for entry in self.entries if entry.reason is not None]
 
     def __repr__(self) -> str:
-        if not self.entries:
+        if not (self.entries or self.cuda_graphs):
             return "ditfuse knows none of this model's modules."
         sections = (
             ("Fused", self.fused),
             ("Done by one of PyTorch's matrix products", self.in_product),
             ("To be traced at the first call", self.pending),
             ("Stock", self.stock),
+            ("With a CUDA graph", [entry for entry in self.cuda_graphs if entry.reason is None]),
+            ("Without a CUDA graph", [entry for entry in self.cuda_graphs if entry.reason]),
         )
         return "\n".join(f"{title}:\n{_lines(entries)}" for title, entries in sections if entries)
 

@@ -27,6 +27,7 @@ MARK = "_ditfuse_fusion"
 """The attribute that holds an accelerated module's Mark. On our forwards it holds the function."""
 
 _COPYING_METHODS = ("__reduce_ex__", "_replicate_for_data_parallel")
+OUR_ATTRIBUTES = (MARK, *_COPYING_METHODS)
 _STOCK_FORWARDS = ModuleType("stock_forwards")
 
 
@@ -46,6 +47,8 @@ class Mark(WeakModule):
         """The module's path without its indices, if it may be traced."""
         self.kind: Any = None
         """The graphs that it shares with others of its kind, once it has been traced."""
+        self.graphs: Any = None
+        """The CUDA graphs of a whole model's step."""
         self.reached_through: object = None
         """Someone else's forward, if that call came through one."""
 
@@ -101,6 +104,7 @@ def uninstall(module: nn.Module) -> None:
     """A wrapper of unknown make keeps our forward, which runs the stock one once unmarked."""
     if MARK not in vars(module):
         return
+    vars(module)[MARK].graphs = None
     module.__dict__ = _without_ours(vars(module))
     for holder, key in _slots(module):
         if _is_ours(holder[key]):
@@ -174,7 +178,7 @@ def _attach(module: nn.Module, fusion: "AnyFusion") -> Mark:
 
 
 def _without_ours(attributes: dict[str, Any]) -> dict[str, Any]:
-    ours = (MARK, *_COPYING_METHODS, *(["forward"] if _is_ours(attributes.get("forward")) else []))
+    ours = (*OUR_ATTRIBUTES, *(["forward"] if _is_ours(attributes.get("forward")) else []))
     return {name: value for name, value in attributes.items() if name not in ours}
 
 

@@ -137,9 +137,9 @@ class TracedFusion:
 
     is_hand_written = False
 
-    def __init__(self, cls: Any) -> None:
+    def __init__(self, cls: Any, make_forward: Callable[[], Any]) -> None:
         self._class = cls
-        self.forward = slots.as_forward(_make_forward, cls.__name__, inspect.signature(cls.forward))
+        self.forward = slots.as_forward(make_forward, cls.__name__, inspect.signature(cls.forward))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return traced_fusion, (self._class,)
@@ -148,7 +148,7 @@ class TracedFusion:
 @functools.lru_cache(maxsize=1024)
 def traced_fusion(cls: type) -> TracedFusion:
     """Pickles refer to this function."""
-    return TracedFusion(cls)
+    return TracedFusion(cls, _make_forward)
 
 
 def _make_forward() -> Callable[..., Any]:

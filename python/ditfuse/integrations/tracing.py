@@ -17,8 +17,8 @@ from torch import Tensor, fx, nn
 from torch.compiler import is_dynamo_compiling
 
 from ditfuse._core import dynamo_private
-from ditfuse._core.dynamo_private import HigherOrderOperator, tree_leaves
-from ditfuse._core.torch_private import has_global_hooks
+from ditfuse._core.dynamo_private import HigherOrderOperator
+from ditfuse._core.torch_private import has_global_hooks, tree_leaves
 from ditfuse.integrations import slots
 from ditfuse.integrations.outcomes import Traced, capture_state, note_outcome
 from ditfuse.integrations.rewriter.check import Mismatch, is_collective

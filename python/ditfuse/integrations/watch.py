@@ -29,14 +29,17 @@ def flag() -> _Flag:
 
 
 def _on_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-    is_watched = name == "weight" and _WATCHED in vars(module)
-    if is_watched and torchao_weights.is_float8_class(type(parameter)):
+    if name == "weight" and is_watched(module) and torchao_weights.is_float8_class(type(parameter)):
         slots.install(module, FUSIONS["fp8_linear.linear"])
 
 
 def watch(module: nn.Module) -> None:
     if type(module) is nn.Linear:
         vars(module)[_WATCHED] = flag()
+
+
+def is_watched(module: nn.Module) -> bool:
+    return _WATCHED in vars(module)
 
 
 def unwatch(module: nn.Module) -> None:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx import Node
 
-from ditfuse._core.dynamo_private import hint, schemas_of, tree_leaves, version_of
+from ditfuse._core.dynamo_private import hint, schemas_of, version_of
+from ditfuse._core.torch_private import tree_leaves
 from ditfuse.integrations.rewriter.effects import is_barrier, memory_of, written_by
 from ditfuse.integrations.rewriter.graph import ORIGINAL, REPLACES, order_in_memory
 from ditfuse.integrations.rewriter.nodes import EXAMPLE, dtype, is_tensor

@@ -14,8 +14,8 @@ from ditfuse._core.dynamo_private import (
     LOG_USAGE,
     HigherOrderOperator,
     schemas_of,
-    tree_leaves,
 )
+from ditfuse._core.torch_private import tree_leaves
 from ditfuse.integrations.rewriter.nodes import EXAMPLE, arguments, first, is_tensor, name, value
 
 _WRITING_OPERATORS = {

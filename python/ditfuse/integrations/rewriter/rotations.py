@@ -17,7 +17,8 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ditfuse import reference
-from ditfuse._core.dynamo_private import hint, tree_leaves
+from ditfuse._core.dynamo_private import hint
+from ditfuse._core.torch_private import tree_leaves
 from ditfuse.integrations.rewriter.effects import memory_of, written_by
 from ditfuse.integrations.rewriter.graph import Graph
 from ditfuse.integrations.rewriter.nodes import (
