@@ -29,9 +29,10 @@ from ditfuse.integrations.profiling import HEAVY, kernel_times
 
 MODELS = zoo.MODELS | VAES
 DEFAULT_MODES = ("eager", "ditfuse", "compiled")
-# "rewritten" traces the blocks that have a hand-written forward too. Compiling cannot be undone, so
-# it comes last.
-MODES = ("eager", "ditfuse", "rewritten", "compiled")
+# "rewritten" traces the blocks that have a hand-written forward too. Compiling the blocks cannot be
+# undone, so it comes last.
+MODES = ("eager", "ditfuse", "graphs", "rewritten", "reduce-overhead", "compiled")
+GRAPH_MODES = ("graphs", "reduce-overhead")
 TRAINING_TASKS, FP8_TASKS = ("lora", "train"), ("fp8", "fp8-tuned")
 TIMED_SECONDS = 1.5
 # Against eager bfloat16, relative to the result's norm, after every block's rounding.
@@ -114,15 +115,18 @@ def each_mode(
         if task == "lora":
             add_lora(model)
         inputs = cast_inputs(spec.inputs(model), torch.bfloat16)
-    step = partial(train if task in TRAINING_TASKS else infer, model, inputs)
+    run_step = train if task in TRAINING_TASKS else infer
     if task in FP8_TASKS:
-        yield "bfloat16", step, 0.0
+        yield "bfloat16", partial(run_step, model, inputs), 0.0
         quantize_blocks(model, torchao_settings=task == "fp8-tuned")
     for mode in modes:
         ditfuse.restore(model)
         start = time.perf_counter()
-        if mode == "ditfuse":
-            ditfuse.accelerate(model)
+        step = partial(run_step, model, inputs)
+        if mode in ("ditfuse", "graphs"):
+            ditfuse.accelerate(model, cuda_graphs=mode == "graphs")
+        elif mode == "reduce-overhead":
+            step = partial(run_step, torch.compile(model, mode=mode, dynamic=False), inputs)
         elif mode == "rewritten":
             with mock.patch.dict(FUSIONS, single_layer_fusions(), clear=True):
                 ditfuse.accelerate(model)
@@ -143,6 +147,9 @@ def time_steps(spec: Model, task: str, modes: list[str], device: torch.device) -
     results, expected = {}, None
     for mode, step, switching in each_mode(spec, task, modes, device):
         first, result = run(step, device)
+        if mode in GRAPH_MODES:  # They capture at the second call, and replay from the third.
+            first += run(step, device)[0]
+            result = run(step, device)[1].clone()
         expected = result.float() if expected is None else expected
         samples: list[float] = []
         peak = timing.peak_megabytes(lambda: samples.append(run(step, device)[0]), device)  # noqa: B023
@@ -159,7 +166,8 @@ def time_steps(spec: Model, task: str, modes: list[str], device: torch.device) -
 
 def profile_rest(step: Step, device: torch.device) -> dict[str, Any]:
     """Kernel time outside products, attention and convolutions. Kernels that overlap count once."""
-    step()  # The first call may trace or compile.
+    for _ in range(2):  # The first call may trace or compile, and the second may capture.
+        step()
     times = kernel_times(step, device)
     rest = {name: time for name, time in times.items() if not HEAVY.match(name)}
     products = sum(time for name, time in times.items() if HEAVY.match(name))

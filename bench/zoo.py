@@ -59,7 +59,9 @@ def cast(model: Any, dtype: torch.dtype) -> Any:
 
 def cast_inputs(inputs: Inputs, dtype: torch.dtype) -> Inputs:
     """Casts the activations. Timesteps, positions and masks keep their dtypes."""
-    activations = re.compile("hidden_states(?!_mask)|pooled_projections|image_embeds|cap_feats|^x$")
+    activations = re.compile(
+        "hidden_states(?!_mask)|pooled_projections|image_embeds|cap_feats|added_cond|^sample$|^x$"
+    )
     return {
         name: tree_map(lambda x: x.to(dtype), given) if activations.search(name) else given
         for name, given in inputs.items()
@@ -209,6 +211,18 @@ def _hunyuan15_inputs(spec: Model, config: Any, batch: int) -> Inputs:
     }
 
 
+def _sdxl_inputs(spec: Model, config: Any, batch: int) -> Inputs:
+    return {
+        "sample": torch.randn(batch, config.in_channels, *spec.grid[1:]),
+        "timestep": 1000 * _fractions(1)[0],
+        "encoder_hidden_states": torch.randn(batch, spec.text_tokens, config.cross_attention_dim),
+        "added_cond_kwargs": {
+            "text_embeds": torch.randn(batch, 1280),
+            "time_ids": torch.tensor([1024.0, 1024, 0, 0, 1024, 1024]).repeat(batch, 1),
+        },
+    }
+
+
 def _my_dit_inputs(spec: Model, config: Any, batch: int) -> Inputs:
     return {"x": torch.randn(batch, math.prod(spec.grid), config.channels), "t": _fractions(batch)}
 
@@ -251,6 +265,19 @@ _COGVIDEOX_5B = {
     "num_attention_heads": 48,
     "use_rotary_positional_embeddings": True,
 }
+_SDXL = {
+    "sample_size": 128,
+    "block_out_channels": (320, 640, 1280),
+    "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+    "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+    "transformer_layers_per_block": (1, 2, 10),
+    "attention_head_dim": (5, 10, 20),
+    "cross_attention_dim": 2048,
+    "use_linear_projection": True,
+    "addition_embed_type": "text_time",
+    "addition_time_embed_dim": 256,
+    "projection_class_embeddings_input_dim": 2816,
+}
 
 MODELS = {
     "flux": Model(
@@ -260,6 +287,23 @@ MODELS = {
         {"guidance_embeds": True},
         (1, 64, 64),
         512,
+    ),
+    "flux_512": Model(
+        "FLUX.1, 512²",
+        diffusers.FluxTransformer2DModel,
+        _flux_inputs,
+        {"guidance_embeds": True},
+        (1, 32, 32),
+        512,
+    ),
+    "sdxl": Model(
+        "SDXL, 1024², batch 2",
+        diffusers.UNet2DConditionModel,
+        _sdxl_inputs,
+        _SDXL,
+        (1, 128, 128),
+        77,
+        batch=2,
     ),
     "qwen_image": Model(
         "Qwen-Image, 1024²",

@@ -59,6 +59,14 @@ def test_each_row_keeps_its_own_range(device):
     assert (errors < 0.05).all()
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_tiny_rows_get_the_bits_of_a_division(device, dtype):
+    """The remainder of a Newton step would underflow on these."""
+    x = torch.randn(1000, 2048) * torch.randint(-130, -40, (1000, 1)).float().exp2()
+    x = x.to(device, dtype)
+    assert_same_bits(fp8.quantize(x), quantize_in_float64(x))
+
+
 def test_the_smallest_values_stay_finite(device):
     x = torch.tensor([[2.0**-149, 0], [2.0**-126, -(2.0**-130)], [2.0**-118, 2.0**-120]])
     data, scale = fp8.quantize(x.to(device))
