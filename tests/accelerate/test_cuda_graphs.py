@@ -190,7 +190,30 @@ def test_a_change_to_the_model_is_followed(flux, action):
 def test_a_patch_of_a_class_is_followed(flux, monkeypatch):
     before = flux.replay()
     monkeypatch.setattr(nn.SiLU, "forward", lambda self, x: x.tanh())
+    assert relative_error(flux.step(), before) > 1e-4
+    assert "forward of your own" in reason(flux.graphed)
+
+
+def test_a_replaced_attention_function_is_followed(flux, monkeypatch):
+    before, attend = flux.replay(), nn.functional.scaled_dot_product_attention
+    halved = lambda *args, **kwargs: attend(*args, **kwargs) / 2  # noqa: E731
+    monkeypatch.setattr(nn.functional, "scaled_dot_product_attention", halved)
     assert relative_error(flux.replay(), before) > 1e-4
+
+
+def test_a_layer_of_the_user_s_runs_at_every_step(flux):
+    strength = [1.0]
+
+    class Scaled(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) * strength[0]
+
+    flux.change(lambda model: setattr(model, "proj_out", Scaled(model.proj_out)))
+    flux.step(70)
+    before, strength[0] = flux.step(2), 2.0
+    assert_same_bits(flux.step(2), 2 * before)
+    flux.change(lambda model: setattr(model, "proj_out", model.proj_out[0]))
+    flux.replay()
 
 
 def test_global_settings_select_a_graph(device, flux):
@@ -206,11 +229,11 @@ def test_global_settings_select_a_graph(device, flux):
 def test_arguments_that_are_not_tensors_select_a_graph(device, graphs):
     twins = Twins("qwen_image", device)
     twins.inputs["encoder_hidden_states_mask"] = None
-    results = [twins.step(img_shapes=[[(1, *grid)]] * 2) for grid in ((4, 6), (6, 4), (4, 6))]
+    results = [twins.replay(img_shapes=[[(1, *grid)]] * 2) for grid in ((4, 6), (6, 4), (4, 6))]
     assert relative_error(results[0], results[1]) > 1e-3
 
 
-def test_fp8(device, flux):
+def test_fp8(device, graphs, fp8_card):
     twins = Twins("flux", device, torch.bfloat16)
     before = twins.replay()
     twins.change(quantize_weights)
@@ -300,6 +323,8 @@ KEPT = []
     [
         (lambda self, x, y: y if y.sum().item() > 0 else -y, "waits for a tensor's values"),
         (lambda self, x, y: y[y > 0], "waits for a tensor's values"),
+        (lambda self, x, y: y if y.any() else -y, "waits for a tensor's values"),
+        (lambda self, x, y: y[torch.where(y > 0)], "waits for a tensor's values"),
         (lambda self, x, y: y + torch.randn_like(y), "random numbers"),
         (lambda self, x, y: y + self.total.add_(y[0]), "writes to an input or"),
         (lambda self, x, y: y + x.mul_(2), "writes to an input or"),
@@ -307,12 +332,13 @@ KEPT = []
         (_count, "change from one step to the next"),
     ],
 )
-@torch.no_grad()
-def test_a_step_that_a_graph_would_get_wrong_runs_without_one(device, graphs, extra, why):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_step_that_a_graph_would_get_wrong_runs_without_one(device, graphs, extra, why, mode):
     results = []
     for cuda_graphs in (False, True):
         model, xs = small(device, extra, cuda_graphs=cuda_graphs), torch.randn(6, 3, 8).to(device)
-        results.append([*[model(x) for x in xs], xs, model.total, torch.rand(1, device=device)])
+        with mode():
+            results.append([*map(model, xs), xs, model.total, torch.rand(1, device=device)])
     assert_same_bits(*results)
     assert why in reason(model)
 
@@ -464,15 +490,36 @@ def test_torch_compile_on_top_takes_no_graph(flux, compiler):
 
 @torch.no_grad()
 def test_a_capture_that_cuda_refuses_leaves_it_usable(cuda):
-    model = small(cuda, lambda self, x, y: torch.cuda.synchronize() or y, cuda_graphs=True)
-    x = torch.randn(3, 8, device=cuda)
-    results = [model(x) for _ in range(3)]
+    def wait_on_three_rows(self, x, y):
+        if len(x) == 3:
+            torch.cuda.synchronize()
+        return y
+
+    model, x = small(cuda, wait_on_three_rows, cuda_graphs=True), torch.randn(3, 8, device=cuda)
+    for rows in (1, 3):
+        assert_same_bits([model(x[:rows]) for _ in range(3)], [small(cuda)(x[:rows])] * 3)
     assert "its capture failed" in reason(model)
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
     assert torch.randn(8, device=cuda).isfinite().all()
-    other = small(cuda, cuda_graphs=True)
-    assert_same_bits([other(x) for _ in range(3)], results)
-    assert reason(other) is None
+    assert_same_bits([model(x[:2]) for _ in range(3)], [small(cuda)(x[:2])] * 3)
+    assert reason(model) is None
+
+
+def test_a_graph_outlives_another_model_s(cuda):
+    """A long product with few rows is split, and its parts are summed in cuBLAS's workspace."""
+    x = torch.randn(8, 2**16, device=cuda, dtype=torch.bfloat16)
+    models = [nn.Sequential(nn.Linear(2**16, 64), nn.RMSNorm(64)).to(x) for _ in range(2)]
+    for model, mode in zip(models, (torch.inference_mode, torch.no_grad), strict=True):
+        ditfuse.accelerate(model, trace=False, cuda_graphs=True)
+        with mode():
+            results = [model(x) for _ in range(3)]
+        assert reason(model) is None
+    del models[0]
+    torch.cuda.empty_cache()
+    canary = torch.zeros(2**26, device=cuda)
+    with torch.no_grad():
+        assert_same_bits(models[0](x), results[0])
+    assert not canary.any() and torch.randn(8, device=cuda).isfinite().all()
 
 
 @torch.no_grad()

@@ -27,6 +27,8 @@ from support.small_models import (
     released,
 )
 
+pytestmark = pytest.mark.usefixtures("fp8_card")
+
 BF16 = torch.bfloat16
 # The bound of every 16-bit model here. At this size, the ratio of two errors varies by chance.
 CHANCE = 1.15

@@ -30,6 +30,8 @@ from support.small_models import (
     relative_error,
 )
 
+pytestmark = pytest.mark.usefixtures("fp8_card")
+
 BF16 = torch.bfloat16
 
 
@@ -88,7 +90,7 @@ def by_row():
 
 
 @pytest.mark.parametrize("order", ["before", "after"])
-def test_torchao_s_own_quantize(device, fp8_card, order):
+def test_torchao_s_own_quantize(device, order):
     model, inputs = build("flux", device, BF16)
     if order == "after":
         ditfuse.accelerate(model)
@@ -98,7 +100,7 @@ def test_torchao_s_own_quantize(device, fp8_card, order):
     assert_same_bits(run_fp8(model, inputs), accelerated("flux", device)[2])
 
 
-def test_diffusers_quantises_while_it_loads(device, fp8_card, tmp_path):
+def test_diffusers_quantises_while_it_loads(device, tmp_path):
     model, inputs = build("flux", device, BF16)
     model.save_pretrained(tmp_path)
     config = diffusers.TorchAoConfig(by_row())
@@ -218,6 +220,33 @@ def test_a_hook_on_any_one_module_sees_plain_tensors(name):
                 leaf.dtype != torch.float8_e4m3fn for leaf in leaves if torch.is_tensor(leaf)
             )
             assert seen or module not in fp8_layers(block)
+
+
+def fuse_projections(model):
+    model.fuse_qkv_projections()
+
+
+@pytest.mark.parametrize("name", ["flux", "flux2", "wan_image"])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        (fuse_projections, quantize_weights, ditfuse.accelerate),
+        (ditfuse.accelerate, fuse_projections, quantize_weights),
+        (quantize_weights, ditfuse.accelerate, fuse_projections),
+    ],
+    ids=lambda steps: "-".join(step.__name__ for step in steps),
+)
+def test_fused_projections(device, name, steps):
+    if steps[0] is quantize_weights and "flux" in name:
+        pytest.skip("diffusers cannot fuse FLUX's projections once they are quantised")
+    (model, inputs), (stock, _) = (build(name, device, BF16) for _ in range(2))
+    unquantised = infer(stock, inputs)
+    for step in steps:
+        step(model)
+        if step is not ditfuse.accelerate:
+            step(stock)
+    error = relative_error(infer(stock, inputs), unquantised)
+    assert relative_error(infer(model, inputs), unquantised) <= 1.15 * error
 
 
 def add_lora(model):

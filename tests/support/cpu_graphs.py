@@ -36,7 +36,7 @@ class _Tape(TorchDispatchMode):
 
 
 class CpuRecorder:
-    warming_up = replaying = staticmethod(contextlib.nullcontext)
+    replaying = staticmethod(contextlib.nullcontext)
     serves = staticmethod(lambda device: device.type == "cpu")
     is_capturing = staticmethod(lambda: False)
     stream = staticmethod(lambda: None)

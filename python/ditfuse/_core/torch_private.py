@@ -127,6 +127,10 @@ def attention_priorities() -> tuple[int, ...]:
     return tuple(torch._C._get_sdp_priority_order())
 
 
+def free_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
 def abandon_capture(device: torch.device, pool: Any) -> None:
     """Tells the allocator that a capture is over, which `capture_end` skips if CUDA refused it."""
     try:

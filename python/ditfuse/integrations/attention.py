@@ -41,10 +41,11 @@ LACKS_TEXT_NORMS = {
 
 # The layers that may read each input of an attention, whether or not its projections are fused.
 IMAGE_READERS = ("to_q", "to_k", "to_v", "to_qkv", "to_qkv_mlp_proj")
-TEXT_READERS = ("add_q_proj", "add_k_proj", "add_v_proj", "to_added_qkv")
+TEXT_READERS = ("add_q_proj", "add_k_proj", "add_v_proj", "to_added_qkv", "to_added_kv")
 CONTEXT_READERS = ("to_k", "to_v", "to_kv")
 
-# FLUX's and Wan's forwards call these helpers, patched or not, but give FP8 only to known ones.
+# Our forwards for FLUX and Wan call diffusers' own functions for the projections, even if someone
+# has patched those. They pass an Fp8Activation only while the functions have this source.
 _PROJECTIONS = (
     Source(
         "FluxProjections",

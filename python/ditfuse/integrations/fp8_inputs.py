@@ -18,6 +18,7 @@ from ditfuse.integrations.quantized import Activation, Fp8Activation
 from ditfuse.ops import activation, fp8, norm
 
 Fp8 = float | None
+"""The `min_scale` that an FP8 activation is to have, usually 0.0, or None for a plain tensor."""
 
 FP8_FORMS: dict[Any, Callable[..., Any]] = {
     norm.rmsnorm: fp8.rmsnorm,
@@ -43,7 +44,7 @@ def runs_fused(module: Any) -> bool:
 
 
 def is_fp8(linear: Any) -> bool:
-    """The first test, which is all that a model without FP8 pays for."""
+    """Whether its weight is one of torchao's FP8 tensors. Other models pay only for this test."""
     return linear is not None and torchao_weights.is_float8_class(type(attribute(linear, "weight")))
 
 

@@ -52,6 +52,11 @@ class _Audit(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        # In inference mode, composite ops arrive whole, and would hide what they are made of.
+        with self:
+            results = op.decompose(*args, **kwargs)
+        if results is not NotImplemented:
+            return results
         inputs = list(_tensors((args, kwargs)))
         on_device = [x for x in inputs if x.device == self.device]
         name = op.overloadpacket.__name__
@@ -78,8 +83,9 @@ class _Audit(TorchDispatchMode):
         return results
 
     def _crosses_devices(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> bool:
-        # Arithmetic takes a number on the host as a constant, and attention returns its seed there.
-        is_copy = name in ("to", "_to_copy", "copy_")
+        # Outside a copy, a CPU tensor with no axes does not count: arithmetic takes one as a
+        # constant, and the attention kernels return their random seed in one.
+        is_copy = name in ("_to_copy", "copy_")
         devices = {x.device for x in inputs + outputs if is_copy or x.dim() > 0 or not x.is_cpu}
         return len(devices) > 1 or any(device.type != "cpu" for device in devices - {self.device})
 

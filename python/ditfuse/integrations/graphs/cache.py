@@ -1,5 +1,6 @@
 """Decides, at each step of one model, whether to replay a graph, capture one, or do neither."""
 
+import inspect
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Hashable
@@ -20,18 +21,28 @@ MAX_GRAPHS = 8
 # A capture costs about three steps, so a call has to recur more often to evict another's graph.
 CALLS_TO_CAPTURE, CALLS_TO_EVICT = 2, 16
 
+_LIBRARIES = {"torch", "diffusers", "transformers", "peft", "torchao", "ditfuse"}
 _MAX_COUNTED_KEYS = 256
 _MAX_PAUSE = 64
 _CHANGES = "its attributes or its weights' addresses change from one step to the next"
 
 
-def _foreign_processor(model: nn.Module) -> str | None:
-    """Like a hook, an attention processor is how users put their own Python into a step."""
-    packages = {"diffusers", type(model).__module__.partition(".")[0]}
+def _package(function: Any) -> str:
+    return str(getattr(function, "__globals__", {}).get("__name__", "")).partition(".")[0]
+
+
+def _foreign_code(model: nn.Module) -> str | None:
+    """Like hooks, processors and wrapping layers are how users put their own Python into a step."""
+    trusted = _LIBRARIES | {_package(inspect.unwrap(type(model).forward))}
     for path, part in model.named_modules():
         processor = attribute(part, "processor")
-        if processor is not None and type(processor).__module__.partition(".")[0] not in packages:
-            return f"its {path} has a processor of your own, which may have to run at every step"
+        functions = {"forward": type(part).forward}
+        if callable(processor) and not isinstance(processor, nn.Module):
+            is_function = inspect.isfunction(processor)
+            functions["processor"] = processor if is_function else type(processor).__call__
+        for name, function in functions.items():
+            if _package(function) not in trusted:
+                return f"its {path} has a {name} of your own, which may have to run at every step"
     return None
 
 
@@ -93,7 +104,7 @@ class GraphCache:
             self._changes = 0
             return
         self.drop()
-        reason = traceable.obstacle(model)
+        reason = traceable.obstacle(model) or _foreign_code(model)
         if reason is not None:
             raise NotCapturable(reason)
         if self._pause > 0:
@@ -102,9 +113,6 @@ class GraphCache:
         # A snapshot takes as long as a small step, so a model that never settles gets few of them.
         self._changes += 1
         self._pause = min(2**self._changes, _MAX_PAUSE) if self._changes > 3 else 0
-        reason = _foreign_processor(model)
-        if reason is not None:
-            raise NotCapturable(reason)
         try:
             self._snapshot = Snapshot(model, self.recorder.device)
         except (RuntimeError, ValueError) as error:
@@ -129,9 +137,11 @@ class GraphCache:
         snapshot, random_state = self._snapshot, self.recorder.random_state()
         assert snapshot is not None
         result = step(*arguments)
+        if not torch.equal(random_state, self.recorder.random_state()):
+            # Another thread may have drawn them, so the next call tries again.
+            self.reason = "it draws random numbers"
+            return result
         try:
-            if not torch.equal(random_state, self.recorder.random_state()):
-                raise NotCapturable("it draws random numbers")
             key_now, tensors_now = self._key(arguments)
             if key_now != key or list(map(id, tensors_now)) != list(map(id, tensors)):
                 raise NotCapturable("it changes its arguments")

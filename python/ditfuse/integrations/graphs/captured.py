@@ -46,10 +46,10 @@ def _audit(
     watched: set[int],
 ) -> list[torch.UntypedStorage]:
     """Returns the memory that the step reads beside its inputs and the model's tensors."""
-    # These are not the graph's inputs, so nothing that the step caches by them serves the capture.
+    # A step may cache what it derives from an input object. The audit therefore gets copies of its
+    # own, or the capture would hit that cache and leave the derivation out of the graph.
     trial, inputs = _with_copies(arguments, tensors)
-    with recorder.warming_up():
-        read = audit(lambda: step(*trial), recorder.device)
+    read = audit(lambda: step(*trial), recorder.device)
     known = watched | {x.untyped_storage().data_ptr() for x in inputs}
     return [storage for storage in read if storage.data_ptr() not in known]
 

@@ -68,5 +68,6 @@ def settings(device: torch.device) -> Hashable:
         cuda.cudnn_sdp_enabled(),
         cuda.math_sdp_enabled(),
         attention_priorities(),
+        torch.nn.functional.scaled_dot_product_attention,  # which attention libraries replace
         dispatch and dispatch._AttentionBackendRegistry.get_active_backend(),
     )

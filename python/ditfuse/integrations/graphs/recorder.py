@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ditfuse._core.torch_private import abandon_capture
+from ditfuse._core.torch_private import abandon_capture, free_cublas_workspaces
 
 # PyTorch allows one capture at a time in a process.
 _capturing = threading.RLock()
@@ -39,23 +39,11 @@ class Recorder:
         return torch.cuda.is_current_stream_capturing()
 
     def stream(self) -> Hashable:
-        """A graph's input buffers belong to the stream that they were allocated on."""
+        """It is part of a graph's key, because the input buffers are allocated on it."""
         return torch.cuda.current_stream(self.device)
 
     def random_state(self) -> torch.Tensor:
         return torch.cat([torch.get_rng_state(), torch.cuda.get_rng_state(self.device)])
-
-    @contextmanager
-    def warming_up(self) -> Iterator[None]:
-        """cuBLAS allocates a workspace for each stream, which must not come from a graph's pool."""
-        current, side = torch.cuda.current_stream(self.device), _capture_stream(self.device)
-        with _capturing:
-            side.wait_stream(current)
-            try:
-                with torch.cuda.stream(side):
-                    yield
-            finally:
-                current.wait_stream(side)
 
     def capture(self, step: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
         """Returns a function that runs the step's kernels, and the result that they will fill."""
@@ -63,19 +51,37 @@ class Recorder:
         sibling = next(iter(self._graphs), None)
         pool = torch.cuda.graph_pool_handle() if sibling is None else sibling.pool()
         graph, side = torch.cuda.CUDAGraph(), _capture_stream(self.device)
-        # `torch.cuda.graph` does not leave its stream after an error, so this enters it too.
-        with _capturing, torch.cuda.device(self.device), torch.cuda.stream(side):
+        is_inference = torch.is_inference_mode_enabled()
+        with (
+            _capturing,
+            torch.cuda.device(self.device),
+            # `torch.cuda.graph` does not leave its stream after an error, so this enters it too.
+            torch.cuda.stream(side),
+            # A capture writes to the generators' tensors, which must not be inference tensors.
+            torch.inference_mode(False),
+        ):
+            # PyTorch frees a stream's cuBLAS workspace when it pleases, but a graph keeps its
+            # address. With none left, the capture allocates one in the pool, which lives as long.
+            free_cublas_workspaces()
             try:
-                with torch.cuda.graph(graph, pool, side, capture_error_mode="thread_local"):
+                with (
+                    torch.cuda.graph(graph, pool, side, "thread_local"),
+                    torch.inference_mode(is_inference),
+                    torch.no_grad(),
+                ):
                     result = step()
             except BaseException:
                 self._recover(pool, side)
                 raise
+            finally:
+                free_cublas_workspaces()
         self._graphs.add(graph)
         return graph.replay, result
 
     def _recover(self, pool: Any, side: torch.cuda.Stream) -> None:
         abandon_capture(self.device, pool)
+        # The allocator of pinned memory may still be recording into that pool, so it is not reused.
+        self._graphs.clear()
         # The generators believe that a capture is going on until one has ended well.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that the graph is empty

@@ -22,7 +22,8 @@ from ditfuse.integrations.slots import OUR_ATTRIBUTES, Mark
 
 _MAX_VALUES = 1_000_000
 _OPAQUE = (*CONSTANTS, type, ModuleType, FunctionType, MethodType, logging.Logger, Mark)
-# Whatever wraps the model's own forward runs outside the graph. Ours would also be a cycle here.
+# Whatever wraps the model's own forward runs outside the graph, so these attributes do not matter.
+# The model's Mark owns the snapshot, and saving it here would make a reference cycle.
 _AROUND_FORWARD = {
     *OUR_ATTRIBUTES,
     *("forward", "_old_forward", "_diffusers_hook", "_hf_hook"),
