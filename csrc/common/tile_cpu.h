@@ -36,6 +36,14 @@ struct alignas(64) ShortFloats : Floats<kShortTile> {
   const float* data() const { return values; }
 };
 
+// Contiguous elements, converted as they are read.
+template <class T>
+struct InPlace {
+  const T* elements;
+
+  float operator[](int i) const { return to_float(elements[i]); }
+};
+
 template <int kColumns>
 class CpuTile {
  public:
@@ -77,9 +85,17 @@ class CpuTile {
     each([&](int i) { values[i] = f(i, values[i]); });
   }
 
+  // The commonest parameters are read where they lie, which saves a pass over the tile. Float16 is
+  // left to `load`, whose intrinsics convert it faster than the compiler's code would.
   template <class F>
   void load_parameter(const Span& span, F&& f) const {
-    f(load(span));
+    if (span.dtype == DType::kBFloat16 && span.stride == sizeof(BFloat16)) {
+      f(InPlace<BFloat16>{reinterpret_cast<const BFloat16*>(span.data) + begin_});
+    } else if (span.dtype == DType::kFloat32 && span.stride == sizeof(float)) {
+      f(InPlace<float>{reinterpret_cast<const float*>(span.data) + begin_});
+    } else {
+      f(load(span));
+    }
   }
 
   template <class F>

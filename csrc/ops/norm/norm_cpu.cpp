@@ -11,8 +11,10 @@ void run_cpu(const RmsNorm<Output>& norm) {
 
 template <class Output>
 void run_cpu(const FusedNorm<Output>& norm) {
-  with_constant(norm.residual.present(),
-                [&](auto residual) { run_rows(FusedNormProgram<Output, residual, true>{norm}); });
+  with_constant(norm.residual.present(), [&](auto residual) {
+    if (norm.has_tables()) return run_rows(FusedNormProgram<Output, residual, true>{norm});
+    run_rows(FusedNormProgram<Output, residual, false>{norm});
+  });
 }
 
 template void run_cpu(const RmsNorm<Operand>&);
