@@ -21,7 +21,7 @@ import transformers
 import ditfuse
 from bench import timing, zoo
 from bench.table import print_columns
-from bench.vaes import VAES, Decoding
+from bench.vaes import VAES, Decoding, compile_decoder
 from bench.zoo import Inputs, Model, cast_inputs
 from ditfuse.integrations.fusion import FUSIONS
 from ditfuse.integrations.modules import repeated_blocks
@@ -46,7 +46,7 @@ Step = Callable[[], Any]
 def compile_blocks(model: Any) -> None:
     # Static shapes, or the second model with the same class of block would get dynamic ones.
     if isinstance(model, Decoding):
-        model.compile_decoder()
+        compile_decoder(model.vae)
     elif getattr(model, "_repeated_blocks", None):
         model.compile_repeated_blocks(dynamic=False)
     else:
@@ -254,7 +254,7 @@ def main() -> int:
 
     libraries = (torch, diffusers, transformers)
     report: dict[str, Any] = {
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
+        "device": timing.device_name(device),
         "versions": ", ".join(f"{library.__name__} {library.__version__}" for library in libraries),
         "task": options.task,
         "models": {},

@@ -17,12 +17,15 @@ MAX_SETS = 64
 SETTLING_BYTES_PER_SECOND = 100e9
 
 
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
 def prepare(device: torch.device) -> str:
     """Sets the device up for timing, and returns its name."""
-    if device.type != "cuda":
-        return "CPU"
-    torch.cuda.set_stream(torch.cuda.Stream())  # the default one cannot be captured
-    return torch.cuda.get_device_name(device)
+    if device.type == "cuda":
+        torch.cuda.set_stream(torch.cuda.Stream())  # the default one cannot be captured
+    return device_name(device)
 
 
 def set_count(moved_bytes: int) -> int:

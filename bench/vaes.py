@@ -17,6 +17,16 @@ _FLUX = {
     "latent_channels": 16,
     "use_quant_conv": False,
     "use_post_quant_conv": False,
+    "scaling_factor": 0.3611,
+    "shift_factor": 0.1159,
+}
+_SDXL = _FLUX | {
+    "latent_channels": 4,
+    "use_quant_conv": True,
+    "use_post_quant_conv": True,
+    "scaling_factor": 0.13025,
+    "shift_factor": None,
+    "force_upcast": False,
 }
 
 
@@ -29,13 +39,18 @@ class Decoding(nn.Module):
     def forward(self, hidden_states: Tensor) -> Any:
         return self.vae.decode(hidden_states).sample
 
-    def compile_decoder(self) -> None:
-        """The best recipe for the compiler: channels-last weights, and the decoder as one graph."""
-        for weight in self.vae.decoder.parameters():
-            if weight.dim() in (4, 5):
-                layout = torch.channels_last if weight.dim() == 4 else torch.channels_last_3d
-                weight.data = weight.data.contiguous(memory_format=layout)
-        self.vae.decoder.compile(dynamic=False)
+
+def make_channels_last(model: nn.Module) -> None:
+    for weight in model.parameters():
+        if weight.dim() in (4, 5):
+            layout = torch.channels_last if weight.dim() == 4 else torch.channels_last_3d
+            weight.data = weight.data.contiguous(memory_format=layout)
+
+
+def compile_decoder(vae: Any) -> None:
+    """The best recipe for the compiler: channels-last weights, and the decoder as one graph."""
+    make_channels_last(vae.decoder)
+    vae.decoder.compile(dynamic=False)
 
 
 def _latents(spec: Model, config: Any, batch: int) -> Inputs:
@@ -51,6 +66,7 @@ def _decoder(label: str, cls: Any, frames: int, height: int, width: int, **confi
 
 VAES = {
     "vae_flux": _decoder("FLUX.1 VAE, 1024²", diffusers.AutoencoderKL, 0, 128, 128, **_FLUX),
+    "vae_sdxl": _decoder("SDXL VAE, 1024²", diffusers.AutoencoderKL, 0, 128, 128, **_SDXL),
     "vae_qwen": _decoder("Qwen-Image VAE, 1024²", diffusers.AutoencoderKLQwenImage, 1, 128, 128),
     "vae_wan": _decoder("Wan 2.1 VAE, 480p, 81 frames", diffusers.AutoencoderKLWan, 21, 60, 104),
     "vae_hunyuan": _decoder(
