@@ -400,6 +400,11 @@ def test_a_model_that_never_settles_is_seldom_explored(device, graphs, monkeypat
     for _ in range(200):
         model(torch.ones(1, 8, device=device))
     assert len(taken) < 10
+    for extra, steps in ((lambda self, x, y: y, 70), (lambda self, x, y: -y, 2)):
+        model.extra = extra
+        for _ in range(steps):
+            model(torch.ones(1, 8, device=device))
+        assert reason(model) is None
 
 
 def test_two_threads_keep_their_inputs_apart(flux):

@@ -101,7 +101,7 @@ class GraphCache:
 
     def _follow_changes(self, model: nn.Module) -> None:
         if self._snapshot is not None and self._snapshot.matches(model):
-            self._changes = 0
+            self._changes = self._pause = 0
             return
         self.drop()
         reason = traceable.obstacle(model) or _foreign_code(model)
