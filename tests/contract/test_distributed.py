@@ -7,7 +7,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 import ditfuse.distributed  # noqa: F401
 from specs import channels
-from support.call import Maker, launches
+from support.call import Maker, launches, widened
 from support.cases import (
     CASES,
     GRADIENTS,
@@ -46,9 +46,8 @@ def check(call, mesh, size, communicates):
     assert ran and all(isinstance(result, DTensor) for result in results), call
     assert communicates or messages.get_total_counts() == 0, call
     assert communicates or all(r.placements == sharded.first.placements for r in results), call
-    torch.testing.assert_close(
-        [result.full_tensor() for result in results], expected, msg=str(call)
-    )
+    gathered = [widened(result).full_tensor() for result in results]  # Gloo has no FP8.
+    torch.testing.assert_close(gathered, list(map(widened, expected)), msg=str(call))
     if call.op not in GRADIENTS:
         return
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from ditfuse import _C
+from specs import fp8
 from specs.norm import gated_norm, indexed_calls, row_calls
 from specs.rope import rope_calls
 from support.call import Maker, assert_same_bits
@@ -79,7 +80,11 @@ def test_every_op_runs_in_a_thread_with_a_small_stack(tmp_path, instructions):
     calls = [case(make, TOKENS) for name, case in CASES.items() if name != "patch_embed"]
     calls.append(gated_norm(make(1, 1, 8), make(1, 1, 8), make(8), make(8), make(8)))
     for width in (8, 513, 6144, 12289):
-        calls += [*row_calls(make, width), *elementwise_calls(make, width)]
+        calls += [
+            *row_calls(make, width),
+            *elementwise_calls(make, width),
+            *fp8.norm_calls(make, width),
+        ]
     calls += [*rope_calls(make, 1026), *indexed_calls(make, 2, choices=40, tokens=20_000)]
     ops = [call.schema_call() for call in calls]
     ops += [backward_call(call, cotangents_for(call)) for call in calls if call.op in GRADIENTS]

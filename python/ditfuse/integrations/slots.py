@@ -104,7 +104,9 @@ def uninstall(module: nn.Module) -> None:
     """A wrapper of unknown make keeps our forward, which runs the stock one once unmarked."""
     if MARK not in vars(module):
         return
-    vars(module)[MARK].graphs = None
+    mark = mark_of(module)
+    if mark is not None:  # A pickle whose fusion this release lacks has None there.
+        mark.graphs = None
     module.__dict__ = _without_ours(vars(module))
     for holder, key in _slots(module):
         if _is_ours(holder[key]):
