@@ -86,12 +86,12 @@ def shared(x: Activation, min_scale: Fp8) -> Activation:
     return Fp8Activation(*fp8.quantize(x, min_scale=min_scale), x.dtype)
 
 
-def project_activated(
+def activate_for(
     linear: Any, function: Callable[..., Tensor], *operands: Tensor, **settings: Any
-) -> Any:
-    """`linear(function(*operands, **settings))`, for a function in FP8_FORMS."""
+) -> Activation:
+    """`function(*operands, **settings)` as the Linear wants it, for a function in FP8_FORMS."""
     min_scale = wanted_by(linear)
     if min_scale is None or not is_plain(operands[0]):
-        return linear(function(*operands, **settings))
+        return function(*operands, **settings)
     data, scale = FP8_FORMS[function](*operands, **settings, min_scale=min_scale)
-    return linear(Fp8Activation(data, scale, operands[0].dtype))
+    return Fp8Activation(data, scale, operands[0].dtype)

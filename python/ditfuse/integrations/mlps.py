@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ditfuse._core.torch_private import attribute
 from ditfuse.integrations.formulas import SILU, Formula
-from ditfuse.integrations.fp8_inputs import Fp8, is_fp8, project_activated, wanted_by
+from ditfuse.integrations.fp8_inputs import Fp8, activate_for, is_fp8, wanted_by
 from ditfuse.integrations.quantized import Activation
 from ditfuse.integrations.sources import Source, TorchSource
 from ditfuse.ops.activation import gelu, silu_mul
@@ -35,11 +35,11 @@ def plan(mlp: Any) -> tuple[Fp8, Callable[[Activation], Tensor]]:
     if isinstance(layers, nn.ModuleList):
         if any(is_fp8(layer) for layer in layers) and _GELU_MLP.fits(mlp):
             up, _, down = mlp.net
-            return wanted_by(up.proj), lambda x: project_activated(
-                down, gelu, up.proj(x), approximate=up.approximate
+            return wanted_by(up.proj), lambda x: down(
+                activate_for(down, gelu, up.proj(x), approximate=up.approximate)
             )
     elif is_fp8(attribute(mlp, "linear_out")) and _SWIGLU_MLP.fits(mlp):
-        return wanted_by(mlp.linear_in), lambda x: project_activated(
-            mlp.linear_out, silu_mul, *mlp.linear_in(x).chunk(2, -1)
+        return wanted_by(mlp.linear_in), lambda x: mlp.linear_out(
+            activate_for(mlp.linear_out, silu_mul, *mlp.linear_in(x).chunk(2, -1))
         )
     return None, mlp

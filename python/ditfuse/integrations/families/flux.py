@@ -84,12 +84,19 @@ def attend_jointly(
     attn: Any, image: Tensor, text: Tensor | None, mask: Tensor | None, rotary: Any
 ) -> Tensor:
     """Attention over the text, if any, and then the image, with one table for both."""
+    return attend(attn, *_joint_qkv(attn, image, text, rotary), mask)
+
+
+def _joint_qkv(
+    attn: Any, image: Tensor, text: Tensor | None, rotary: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returning frees the unnormalised q and k before attention, where memory would peak."""
     inputs = share(attn, image, IMAGE_READERS), share(attn, text, TEXT_READERS)
     projections = library(attn)._get_qkv_projections(attn, *inputs)
     q, k, v = split_heads(attn.head_dim, *projections[:3])
     if text is None:
         q, k = Tokens(q, k, attn.norm_q, attn.norm_k, tables_on(q, rotary)).norm_and_rotate()
-        return attend(attn, q, k, v, mask)
+        return q, k, v
     text_q, text_k, text_v = split_heads(attn.head_dim, *projections[3:])
     cut = text.shape[1]
     q, k = joint_qk(
@@ -98,7 +105,7 @@ def attend_jointly(
         ),
         Tokens(q, k, attn.norm_q, attn.norm_k, tables_on(q, rotary, slice(cut, None))),
     )
-    return attend(attn, q, k, torch.cat([text_v, v], 1), mask)
+    return q, k, torch.cat([text_v, v], 1)
 
 
 @fuses(

@@ -136,4 +136,5 @@ def attention_beside_mlp(
     q, k, v = split_heads(attn.head_dim, *packed[..., :cut].chunk(3, -1))
     q, k = Tokens(q, k, attn.norm_q, attn.norm_k, tables_on(q, image_rotary_emb)).norm_and_rotate()
     attended = attend(attn, q, k, v, attention_mask)
+    del q, k  # The MLP is where memory peaks.
     return project_joined(attn.to_out, attended, silu_mul, *packed[..., cut:].chunk(2, -1))

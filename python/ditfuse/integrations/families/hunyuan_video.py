@@ -224,6 +224,7 @@ def attention(
     q, k = joint_qk(
         Tokens(q[:, :cut], k[:, :cut], *norms, tables_on(q, image_rotary_emb)), text_tokens
     )
+    del text_tokens  # In a single block it holds all of the unnormalised q and k.
     attended = attend(attn, q, k, v, attention_mask)
     video, text = attended[:, :cut], attended[:, cut:]
     if attn.to_out is not None:

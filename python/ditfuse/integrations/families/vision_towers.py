@@ -12,8 +12,8 @@ from ditfuse._core.torch_private import attention_stores_scores, is_recording
 from ditfuse.integrations import streams
 from ditfuse.integrations.formulas import LAYER_NORM, RMS_NORM, SILU, TANH_GELU, Formula
 from ditfuse.integrations.fp8_inputs import (
+    activate_for,
     is_fp8,
-    project_activated,
     shared,
     wanted_by,
     wanted_through,
@@ -58,13 +58,14 @@ def block(
     )
     fp8 = wanted_through(block.mlp, ["gate_proj", "up_proj", "linear_fc1"])
     normed, x = streams.add_and_norm(block.norm2, hidden_states, update, fp8=fp8)
+    del update  # The MLP is where memory peaks.
     return x + block.mlp(normed)
 
 
 @fuses(Source("Glm4VisionMlp", copies=["Qwen2_5_VLMLP"]), bypasses={"act_fn": SILU}, takes_fp8=True)
 def swiglu_mlp(mlp: Any, hidden_state: Tensor) -> Any:
     x = shared(hidden_state, wanted_by(mlp.gate_proj, mlp.up_proj))
-    return project_activated(mlp.down_proj, silu_mul, mlp.gate_proj(x), mlp.up_proj(x))
+    return mlp.down_proj(activate_for(mlp.down_proj, silu_mul, mlp.gate_proj(x), mlp.up_proj(x)))
 
 
 @fuses(
@@ -75,8 +76,8 @@ def swiglu_mlp(mlp: Any, hidden_state: Tensor) -> Any:
 )
 def gelu_mlp(mlp: Any, hidden_state: Tensor) -> Any:
     if is_fp8(mlp.linear_fc2):
-        hidden = mlp.linear_fc1(hidden_state)
-        return project_activated(mlp.linear_fc2, gelu, hidden, approximate="tanh")
+        up, down = mlp.linear_fc1, mlp.linear_fc2
+        return down(activate_for(down, gelu, up(hidden_state), approximate="tanh"))
     return mlp.linear_fc2(linear_tanh_gelu(mlp, mlp.linear_fc1, hidden_state))
 
 

@@ -67,6 +67,7 @@ def block(
     normed, x = streams.add_and_norm(
         block.norm3, x, update, fp8=fp8, **modulation(shift=3, scale=4)
     )
+    del update  # The MLP is where memory peaks.
     return streams.add(x, _no_wider(run_mlp(normed), x), **modulation(gate=5))
 
 

@@ -1,0 +1,69 @@
+"""Where a block's memory peaks, its fused forward has freed what it will not read again."""
+
+import weakref
+
+import pytest
+import torch.nn.functional as F
+
+import ditfuse
+from support.small_models import blocks_of, build, infer_fused
+
+
+def last_block(name, device):
+    model, inputs = build(name, device)
+    return blocks_of(ditfuse.accelerate(model))[-1], lambda: infer_fused(model, inputs)
+
+
+def watch_result(layer, held):
+    layer.register_forward_hook(lambda _, args, y: held.append(weakref.ref(y.untyped_storage())))
+
+
+def are_alive(held):
+    return [storage() is not None for storage in held]
+
+
+@pytest.mark.parametrize(
+    ("name", "producer", "consumer"),
+    [
+        ("wan", "attn2", "ffn"),
+        ("glm4v", "attn", "mlp"),
+        ("glm4v", "mlp.gate_proj", "mlp.down_proj"),
+        ("qwen2_5_vl", "mlp.up_proj", "mlp.down_proj"),
+    ],
+)
+def test_a_result_is_freed_before_a_later_layer(device, name, producer, consumer):
+    (block, run), held, seen = last_block(name, device), [], []
+    watch_result(block.get_submodule(producer), held)
+    block.get_submodule(consumer).register_forward_pre_hook(lambda *_: seen.append(are_alive(held)))
+    run()
+    assert seen == [[False]]
+
+
+@pytest.mark.parametrize("name", ["flux", "hunyuan_video"])
+def test_unnormalised_q_and_k_are_freed_before_attention(device, name, monkeypatch):
+    (block, run), held, seen = last_block(name, device), [], []
+    watch_result(block.attn.to_q, held)
+    watch_result(block.attn.to_k, held)
+    stock = F.scaled_dot_product_attention
+
+    def attention(*args, **kwargs):
+        seen.append(are_alive(held))
+        return stock(*args, **kwargs)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", attention)
+    run()
+    assert seen[-1] == [False, False]
+
+
+def test_flux2_frees_q_and_k_before_its_mlp(device, monkeypatch):
+    (block, run), held, seen = last_block("flux2", device), [], []
+    block.attn.to_out.register_forward_pre_hook(lambda *_: seen.append(are_alive(held)))
+    stock = F.scaled_dot_product_attention
+
+    def attention(query, key, *args, **kwargs):
+        held[:] = [weakref.ref(x.untyped_storage()) for x in (query, key)]
+        return stock(query, key, *args, **kwargs)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", attention)
+    run()
+    assert seen == [[False, False]]
