@@ -1,5 +1,9 @@
+import weakref
+from unittest import mock
+
 import pytest
 
+from ditfuse.integrations import tracing
 from ditfuse.integrations.graphs import recorder
 from support.cpu_graphs import CpuRecorder
 
@@ -13,3 +17,13 @@ def always_exact_convolutions(exact_convolutions):
 def graphs(device, monkeypatch):
     if device == "cpu":
         monkeypatch.setattr(recorder, "Recorder", CpuRecorder)
+
+
+@pytest.fixture
+def captures():
+    """Counts the graphs that reach the rewriter, from a clean state."""
+    with (
+        mock.patch.object(tracing, "_KINDS", weakref.WeakValueDictionary()),
+        mock.patch.object(tracing, "rewrite", wraps=tracing.rewrite) as rewrite,
+    ):
+        yield rewrite

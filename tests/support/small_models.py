@@ -262,6 +262,10 @@ def fused_blocks(model):
     return [entry for entry in ditfuse.explain(model).fused if entry.kind.endswith("Block")]
 
 
+def reasons(model):
+    return {entry.path: entry.reason for entry in ditfuse.explain(model).stock}
+
+
 def blocks_of(model):
     return [
         *getattr(model, "blocks", ()),
