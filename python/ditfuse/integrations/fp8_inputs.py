@@ -89,7 +89,10 @@ def shared(x: Activation, min_scale: Fp8) -> Activation:
 def activate_for(
     linear: Any, function: Callable[..., Tensor], *operands: Tensor, **settings: Any
 ) -> Activation:
-    """`function(*operands, **settings)` as the Linear wants it, for a function in FP8_FORMS."""
+    """`function(*operands, **settings)` as the Linear wants it, for a function in FP8_FORMS.
+
+    The caller calls the Linear, so that the operands are freed before its result is allocated.
+    """
     min_scale = wanted_by(linear)
     if min_scale is None or not is_plain(operands[0]):
         return function(*operands, **settings)

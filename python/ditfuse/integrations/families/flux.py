@@ -90,7 +90,7 @@ def attend_jointly(
 def _joint_qkv(
     attn: Any, image: Tensor, text: Tensor | None, rotary: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returning frees the unnormalised q and k before attention, where memory would peak."""
+    """This is kept separate so that the unnormalised q and k are freed before attention."""
     inputs = share(attn, image, IMAGE_READERS), share(attn, text, TEXT_READERS)
     projections = library(attn)._get_qkv_projections(attn, *inputs)
     q, k, v = split_heads(attn.head_dim, *projections[:3])
