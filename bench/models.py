@@ -143,6 +143,14 @@ def run(step: Step, device: torch.device) -> tuple[float, torch.Tensor]:
     return time.perf_counter() - start, result
 
 
+def steady_state(step: Step, device: torch.device) -> dict[str, Any]:
+    samples: list[float] = []
+    peak = timing.peak_megabytes(lambda: samples.append(run(step, device)[0]), device)
+    while len(samples) < 3 or sum(samples) < TIMED_SECONDS:
+        samples.append(run(step, device)[0])
+    return {"step_ms": 1e3 * statistics.median(samples), "peak_mb": peak}
+
+
 def time_steps(spec: Model, task: str, modes: list[str], device: torch.device) -> dict[str, Any]:
     results, expected = {}, None
     for mode, step, switching in each_mode(spec, task, modes, device):
@@ -151,14 +159,8 @@ def time_steps(spec: Model, task: str, modes: list[str], device: torch.device) -
             first += run(step, device)[0]
             result = run(step, device)[1].clone()
         expected = result.float() if expected is None else expected
-        samples: list[float] = []
-        peak = timing.peak_megabytes(lambda: samples.append(run(step, device)[0]), device)  # noqa: B023
-        while len(samples) < 3 or sum(samples) < TIMED_SECONDS:
-            samples.append(run(step, device)[0])
-        results[mode] = {
-            "step_ms": 1e3 * statistics.median(samples),
+        results[mode] = steady_state(step, device) | {
             "first_call_s": switching + first,
-            "peak_mb": peak,
             "difference": float(torch.dist(result.float(), expected) / expected.norm()),
         }
     return results

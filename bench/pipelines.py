@@ -149,6 +149,19 @@ def picture_call(spec: Pipeline, pipe: Any, device: torch.device) -> Callable[[]
     )[0]
 
 
+def steady_state(call: Callable[[], Any], device: torch.device) -> tuple[dict[str, Any], Tensor]:
+    # Graphs allocate from pools of their own, which count as reserved memory but not as allocated.
+    torch.cuda.empty_cache()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    samples: list[float] = []
+    while len(samples) < 2 or sum(samples) < TIMED_SECONDS:
+        seconds, pixels = run(call, device)
+        samples.append(seconds)
+    peak = torch.cuda.max_memory_reserved() / 1e9
+    return {"steady_s": statistics.median(samples), "peak_gb": peak}, pixels
+
+
 def measure(
     spec: Pipeline, mode: str, precision: str, options: argparse.Namespace
 ) -> tuple[dict[str, Any], Tensor]:
@@ -161,17 +174,8 @@ def measure(
     prepare(pipe, denoiser, mode, precision, options.compile_mode)
     run(call, device)
     figures: dict[str, Any] = {"first_s": time.perf_counter() - start}
-    # Graphs allocate from pools of their own, which count as reserved memory but not as allocated.
-    torch.cuda.empty_cache()
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-    samples: list[float] = []
-    while len(samples) < 2 or sum(samples) < TIMED_SECONDS:
-        seconds, pixels = run(call, device)
-        samples.append(seconds)
-    figures["steady_s"] = statistics.median(samples)
-    figures["peak_gb"] = torch.cuda.max_memory_reserved() / 1e9
-    return figures, pixels.float().cpu()
+    steady, pixels = steady_state(call, device)
+    return figures | steady, pixels.float().cpu()
 
 
 def main(arguments: list[str] | None = None) -> None:
