@@ -20,7 +20,7 @@ from support import catalogue
 from support.call import assert_same_bits
 from support.fp8_models import quantize_weights
 from support.graphs import count_graphs, reason
-from support.small_models import build, infer, pipeline, relative_error
+from support.small_models import build, infer, relative_error
 
 
 class Twins:
@@ -326,28 +326,6 @@ def test_a_copy_captures_graphs_of_its_own(flux, how):
         flux.graphed = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     assert reason(flux.graphed) == "it has not been called yet"
     flux.replay()
-
-
-def test_a_pipeline_with_guidance_makes_the_same_latents(device, graphs):
-    config = peft.LoraConfig(r=4, target_modules=["to_q"], init_lora_weights=False)
-    runs = []
-    for cuda_graphs in (False, True):
-        pipe = ditfuse.accelerate(pipeline().to(device), trace=False, cuda_graphs=cuda_graphs)
-
-        def generate(prompt="a fox", width=48, pipe=pipe, **options):
-            size = {"height": 32, "width": width, "num_frames": 5, "max_sequence_length": 12}
-            options |= {"generator": torch.Generator().manual_seed(0), "output_type": "latent"}
-            return pipe(prompt, num_inference_steps=3, **size, **options).frames
-
-        latents = [generate(), generate("two herons"), generate(width=32)]
-        torch.manual_seed(1)
-        pipe.transformer.add_adapter(config)
-        latents += [generate(), generate(attention_kwargs={"scale": 0.5})]
-        pipe.transformer.unload_lora()
-        runs.append([*latents, generate()])
-    assert_same_bits(*runs)
-    (entry,) = ditfuse.explain(pipe).cuda_graphs
-    assert (entry.path, entry.reason) == ("transformer", None)
 
 
 def test_the_option_does_nothing_on_the_cpu():

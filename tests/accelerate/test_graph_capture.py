@@ -82,6 +82,48 @@ def test_a_graph_keeps_a_table_from_outside_the_model(device, graphs):
     assert kept is tables[0].untyped_storage()
 
 
+def _record_order(model, monkeypatch):
+    """Lists the replays of the model's graph and the comparisons of its snapshot, as they come."""
+    events, graphs = [], slots.mark_of(model).graphs
+    (graph,) = graphs.graphs.values()
+    for owner, name in ((graph, "replay"), (graphs._snapshot, "matches")):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda x, f=method: events.append(f.__name__) or f(x))
+    return events
+
+
+@torch.no_grad()
+def test_a_replay_starts_before_the_check_and_is_discarded_if_stale(device, graphs, monkeypatch):
+    model, x = small(device, cuda_graphs=True), torch.randn(3, 8, device=device)
+    before = [model(x) for _ in range(2)][-1]
+    events = _record_order(model, monkeypatch)
+    model.extra = lambda self, x, y: -y
+    assert_same_bits(model(x), -before)
+    assert events == ["replay", "matches"]
+
+
+@torch.no_grad()
+def test_a_graph_whose_weights_were_freed_is_not_started(device, graphs, monkeypatch):
+    model, x = small(device, cuda_graphs=True), torch.randn(3, 8, device=device)
+    expected = [model(x) for _ in range(2)][-1]
+    events, storage = _record_order(model, monkeypatch), model.linear.weight.untyped_storage()
+    model.linear.weight.data = model.linear.weight.clone()
+    storage.resize_(0)
+    assert_same_bits(model(x), expected)
+    assert events == ["matches"]
+
+
+@torch.no_grad()
+def test_a_graph_is_not_started_with_an_index_that_only_a_new_table_has(device, graphs):
+    model = small(device, lambda self, x, y: self.table(x[:, 0].long()), cuda_graphs=True)
+    old = model.table = nn.Embedding(2, 8, device=device)
+    for _ in range(3):
+        assert_same_bits(model(torch.ones(3, 8, device=device))[0], old.weight[1])
+    assert reason(model) is None
+    model.table = nn.Embedding(4, 8, device=device)
+    assert_same_bits(model(torch.full((3, 8), 3.0, device=device))[0], model.table.weight[3])
+
+
 @torch.no_grad()
 def test_an_argument_that_cannot_be_compared_is_named(device, graphs):
     model = small(device, cuda_graphs=True)

@@ -7,7 +7,7 @@ generators in a bad state. The others it would capture, and then replay wrongly.
 import gc
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,12 +43,27 @@ def _written(op: Any, args: Any, kwargs: Any) -> Iterator[Tensor]:
             )
 
 
+def _asserts_on_device(op: Any) -> bool:
+    """An index that is out of range fails inside the kernel, and leaves CUDA unusable."""
+    return op.overloadpacket is aten._assert_async or any(
+        argument.name in ("index", "indices") and "Tensor" in str(argument.type)
+        for argument in (schema_of(op).arguments if op.namespace == "aten" else ())
+    )
+
+
+class Findings(NamedTuple):
+    read: list[torch.UntypedStorage]
+    """The memory that the step reads and did not allocate."""
+    asserts_on_device: bool
+
+
 class _Audit(TorchDispatchMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.device = device
         self.made: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.read: dict[int, torch.UntypedStorage] = {}  # from before the step
+        self.asserts_on_device = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -66,6 +81,7 @@ class _Audit(TorchDispatchMode):
             raise NotCapturable("it draws random numbers")
         if any(id(x.untyped_storage()) not in self.made for x in _written(op, args, kwargs)):
             raise NotCapturable(f"it writes to an input or to a tensor that outlives it, in {name}")
+        self.asserts_on_device = self.asserts_on_device or _asserts_on_device(op)
         results = op(*args, **kwargs)
         outputs = list(_tensors(results))
         # `torch.tensor` has already copied its values when the mode sees it.
@@ -90,8 +106,8 @@ class _Audit(TorchDispatchMode):
         return len(devices) > 1 or any(device.type != "cpu" for device in devices - {self.device})
 
 
-def audit(step: Callable[[], Any], device: torch.device) -> list[torch.UntypedStorage]:
-    """Raises NotCapturable, or returns the memory that the step reads and did not allocate."""
+def audit(step: Callable[[], Any], device: torch.device) -> Findings:
+    """Raises NotCapturable if a graph would get the step wrong."""
     torch.clear_autocast_cache()
     with _Audit(device) as mode:
         step()
@@ -100,4 +116,4 @@ def audit(step: Callable[[], Any], device: torch.device) -> list[torch.UntypedSt
         gc.collect()
     if mode.made:
         raise NotCapturable("it keeps a tensor of each step")
-    return list(mode.read.values())
+    return Findings(list(mode.read.values()), mode.asserts_on_device)

@@ -62,7 +62,13 @@ class GraphCache:
     def call(self, model: nn.Module, step: Step, arguments: Arguments) -> Any:
         with self._lock:
             try:
-                key, tensors = self._look_up(model, arguments)
+                key, tensors = self._key(arguments)
+                # Comparing the model takes milliseconds, so the GPU starts first. If the model has
+                # changed, the graph is dropped and this result with it.
+                has_started = key in self.graphs and self.graphs[key].is_harmless()
+                result = self.graphs[key].replay(tensors) if has_started else None
+                self._follow_changes(model)
+                self._count_call(key)
             except NotCapturable as refusal:
                 self.reason = str(refusal)
             else:
@@ -70,17 +76,11 @@ class GraphCache:
                     return self._run_and_capture(model, step, arguments, key, tensors)
                 self.graphs.move_to_end(key)
                 self.reason = None
-                return self.graphs[key].replay(tensors)
+                return result if has_started else self.graphs[key].replay(tensors)
         return step(*arguments)
 
-    def _look_up(self, model: nn.Module, arguments: Arguments) -> tuple[Hashable, list[Tensor]]:
+    def _count_call(self, key: Hashable) -> None:
         """Returns only for a call that has a graph, or should get one now."""
-        if torch.is_grad_enabled():
-            raise NotCapturable("gradients are enabled; call it under torch.no_grad()")
-        if has_global_hooks() or has_function_modes():
-            raise NotCapturable("a global hook or a torch function mode has to see every call")
-        self._follow_changes(model)
-        key, tensors = self._key(arguments)
         if key in self._refusals:
             raise NotCapturable(self._refusals[key])
         if key not in self.graphs:
@@ -91,9 +91,12 @@ class GraphCache:
             needed = CALLS_TO_CAPTURE if len(self.graphs) < MAX_GRAPHS else CALLS_TO_EVICT
             if self._calls[key] < needed:
                 raise NotCapturable(f"a graph is captured once {needed} calls have been alike")
-        return key, tensors
 
     def _key(self, arguments: Arguments) -> tuple[Hashable, list[Tensor]]:
+        if torch.is_grad_enabled():
+            raise NotCapturable("gradients are enabled; call it under torch.no_grad()")
+        if has_global_hooks() or has_function_modes():
+            raise NotCapturable("a global hook or a torch function mode has to see every call")
         device = self.recorder.device
         tensors: list[Tensor] = []
         described = keys.describe(arguments, device, tensors)

@@ -1,5 +1,6 @@
 """One captured step, with the buffers through which its inputs and results pass."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ditfuse._core.torch_private import tree_leaves, tree_map
-from ditfuse.integrations.graphs.audit import audit
+from ditfuse.integrations.graphs.audit import Findings, audit
 from ditfuse.integrations.graphs.keys import CONSTANTS
 from ditfuse.integrations.graphs.recorder import Recorder
 from ditfuse.integrations.graphs.refusal import NotCapturable
@@ -38,20 +39,14 @@ def _is_same(a: Any, b: Any) -> bool:
     return (a.shape, a.dtype) == (b.shape, b.dtype) and bool(((a == b) | (a != a) & (b != b)).all())
 
 
-def _audit(
-    recorder: Recorder,
-    step: Step,
-    arguments: Arguments,
-    tensors: Sequence[Tensor],
-    watched: set[int],
-) -> list[torch.UntypedStorage]:
-    """Returns the memory that the step reads beside its inputs and the model's tensors."""
+def _audit(recorder: Recorder, step: Step, arguments: Arguments, tensors: Sequence[Tensor]) -> Findings:
+    """The inputs are left out of the memory that the step reads."""
     # A step may cache what it derives from an input object. The audit therefore gets copies of its
     # own, or the capture would hit that cache and leave the derivation out of the graph.
     trial, inputs = _with_copies(arguments, tensors)
-    read = audit(lambda: step(*trial), recorder.device)
-    known = watched | {x.untyped_storage().data_ptr() for x in inputs}
-    return [storage for storage in read if storage.data_ptr() not in known]
+    findings = audit(lambda: step(*trial), recorder.device)
+    own = {x.untyped_storage().data_ptr() for x in inputs}
+    return findings._replace(read=[s for s in findings.read if s.data_ptr() not in own])
 
 
 class CapturedStep:
@@ -69,8 +64,10 @@ class CapturedStep:
             if not (isinstance(leaf, CONSTANTS) or type(leaf) is Tensor):
                 raise NotCapturable(f"it returns a {type(leaf).__name__}, which cannot be copied")
         self._recorder = recorder
+        read, self._asserts_on_device = _audit(recorder, step, arguments, tensors)
         # A cache outside the model could free a table that the graph reads, so those are kept.
-        self._tables = _audit(recorder, step, arguments, tensors, watched)
+        self._tables = [storage for storage in read if storage.data_ptr() not in watched]
+        self._read = [(weakref.ref(s), s.data_ptr(), s.nbytes()) for s in read]
         static, inputs = _with_copies(arguments, tensors)
         self._inputs = [_memory(x) for x in inputs]
         try:
@@ -81,6 +78,17 @@ class CapturedStep:
         got, wanted = tree_leaves(self.replay(tensors)), tree_leaves(expected)
         if len(got) != len(wanted) or not all(map(_is_same, got, wanted)):
             raise NotCapturable("its graph did not give the same bits as a call without one")
+
+    def is_harmless(self) -> bool:
+        """Whether a replay could do no worse than give a stale result, if the model had changed.
+
+        It writes only to its own memory, so it is enough that what it reads is still allocated.
+        """
+        for reference, address, size in self._read:
+            storage = reference()
+            if storage is None or storage.data_ptr() != address or storage.nbytes() != size:
+                return False
+        return not self._asserts_on_device
 
     def replay(self, tensors: Sequence[Tensor]) -> Any:
         """The results are copies, because the next replay of any graph may overwrite them."""
