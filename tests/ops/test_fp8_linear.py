@@ -127,8 +127,10 @@ def test_a_row_of_zeros_gives_the_bias(device, fault, dtype):
 def test_float16_survives_unscaled_sums_beyond_its_range(device, fault):
     x = fp8.quantize(torch.ones(2, 512, dtype=torch.float16, device=device))
     weight = fp8.quantize(torch.full((16, 512), 0.01, device=device))
-    result = fp8.linear(x, *weight, out_dtype=torch.float16)
+    # Fast accumulation truncates each of these equal terms the same way, and loses 0.7% on Hopper.
+    result = fp8.linear(x, *weight, out_dtype=torch.float16, fast_accum=False)
     torch.testing.assert_close(result, torch.full_like(result, 5.12))
+    assert fp8.linear(x, *weight, out_dtype=torch.float16).isfinite().all()
 
 
 def test_autocast_changes_nothing(make, fault):

@@ -31,9 +31,9 @@ def _by_row(
     dtype: torch.dtype,
     fast: bool,
 ) -> Tensor:
-    if bias is not None and dtype == torch.float32:  # PyTorch takes a bias only with 16 bits.
-        return _by_row(x, x_scale, w, w_scale, None, dtype, fast).add_(bias)
     if bias is not None:
+        if dtype == torch.float32:  # PyTorch takes a bias only with 16 bits.
+            return _by_row(x, x_scale, w, w_scale, None, dtype, fast).add_(bias)
         bias = _aligned(bias if bias.dtype == dtype else bias.to(dtype))
     return scaled_mm(
         _aligned(x), _aligned(w).t(), _aligned(x_scale), _aligned(w_scale), bias, dtype, fast
@@ -112,13 +112,13 @@ def choose_method(weight: Tensor, dtype: torch.dtype, has_bias: bool) -> Method:
         return _ODD_SIZE
     device = weight.device
     key = device, dtype, has_bias
-    if key not in _found:
+    method = _found.get(key)
+    if method is None:
         # A trial has to read its result.
         if weight.is_meta or (weight.is_cuda and torch.cuda.is_current_stream_capturing()):
             return _CONVERTED
         working = (method for method in (_BY_ROW, _UNSCALED) if _works(method.product, *key))
-        _found[key] = next(working, _CONVERTED)
-    method = _found[key]
+        method = _found[key] = next(working, _CONVERTED)
     is_unsafe = method is _BY_ROW and _ignores_streams(device)
     if is_unsafe and torch.cuda.current_stream(device) != torch.cuda.default_stream(device):
         return _UNSCALED
@@ -135,16 +135,17 @@ def multiply(
     fast: bool,
 ) -> Tensor:
     """`fp8.linear` of checked arguments."""
-    *leading, inputs = x.shape
-    count, outputs = x_scale.numel(), w.shape[0]
-    product = choose_method(w, dtype, bias is not None).product if count else _converted
-    w_scale = w_scale.reshape(1, -1)
-    if w_scale.shape[1] != outputs:
-        w_scale = w_scale.expand(1, outputs)
-    rows = product(
-        x.reshape(count, inputs), x_scale.reshape(count, 1), w, w_scale, bias, dtype, fast
-    )
-    return rows.view(*leading, outputs)
+    # A view costs the host a tenth of a launch, so none is made that is not needed.
+    shape, outputs = x.shape, w.shape[0]
+    is_matrix = len(shape) == 2
+    if not is_matrix:
+        count = x_scale.numel()
+        x, x_scale = x.reshape(count, shape[-1]), x_scale.reshape(count, 1)
+    product = choose_method(w, dtype, bias is not None).product if x.shape[0] else _converted
+    is_column = w_scale.shape == (outputs, 1)
+    w_scale = w_scale.t() if is_column else w_scale.reshape(1, -1).expand(1, outputs)
+    rows = product(x, x_scale, w, w_scale, bias, dtype, fast)
+    return rows if is_matrix else rows.view(*shape[:-1], outputs)
 
 
 @functools.cache

@@ -148,10 +148,12 @@ def is_compiled(module: nn.Module) -> bool:
 def attribute(module: nn.Module, name: str) -> Any:
     """`getattr(module, name, None)`, without the microsecond that finding a parameter takes."""
     if name not in module.__dict__:
-        if name in module._parameters:
-            return module._parameters[name]
-        if name in module._modules:
-            return module._modules[name]
+        parameters = module._parameters
+        if name in parameters:
+            return parameters[name]
+        children = module._modules
+        if name in children:
+            return children[name]
     return getattr(module, name, None)
 
 
@@ -170,6 +172,8 @@ def scaled_mm(
     fast_accum: bool,
 ) -> Tensor:
     """`(a * a_scale) @ (b * b_scale) + bias`, for FP8. `F.scaled_mm` costs the host much more."""
+    if a.is_cuda:
+        return torch._scaled_mm(a, b, a_scale, b_scale, bias, None, dtype, fast_accum)
     with torch._C._DisableAutocast():  # The CPU's product is made of ops that autocast would cast.
         return torch._scaled_mm(a, b, a_scale, b_scale, bias, None, dtype, fast_accum)
 

@@ -49,12 +49,15 @@ def is_fp8(linear: Any) -> bool:
 
 
 def wanted_by(*linears: Any) -> Fp8:
-    if len(linears) == 0 or not is_fp8(linears[0]) or torch.is_grad_enabled():
+    if len(linears) == 0 or torch.is_grad_enabled():
         return None
+    scales = []
     for linear in linears:
-        if not (is_fp8(linear) and takes_fp8(linear)):
+        weight = None if linear is None else attribute(linear, "weight")
+        if not (torchao_weights.is_float8_class(type(weight)) and takes_fp8(linear)):
             return None
-    return agreed(*[torchao_weights.min_scale(attribute(linear, "weight")) for linear in linears])
+        scales.append(torchao_weights.min_scale(weight))
+    return agreed(*scales)
 
 
 def wanted_by_children(module: Any, names: Sequence[str]) -> Fp8:
@@ -76,7 +79,7 @@ def wanted_through(module: Any, names: Sequence[str]) -> Fp8:
 
 
 def agreed(first: Fp8, *others: Fp8) -> Fp8:
-    return first if all(other == first for other in others) else None
+    return first if others == (first,) * len(others) else None
 
 
 def shared(x: Activation, min_scale: Fp8) -> Activation:

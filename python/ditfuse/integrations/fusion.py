@@ -87,8 +87,6 @@ class Fusion:
 
     def input_obstacle(self, x: Any) -> str | None:
         """Why no kernel would run for this input. The ops' fallback costs more than stock code."""
-        if self.takes_fp8 and isinstance(x, Fp8Activation):
-            x = x.data
         if not isinstance(x, Tensor):
             return "its input is not a tensor"
         if x.dtype == torch.float64 and not self.takes_float64:
@@ -140,7 +138,9 @@ def _guard(name: str, function: Forward, is_captured: bool) -> Forward:
         ):
             fusion = FUSIONS[name]
             x = args[0] if len(args) > 0 else kwargs.get(input_name)
-            reason = fusion.obstacle(module) or fusion.input_obstacle(x)
+            # An input is FP8 only if `fp8_inputs` has just made these checks for this module.
+            is_checked = fusion.takes_fp8 and isinstance(x, Fp8Activation)
+            reason = None if is_checked else fusion.obstacle(module) or fusion.input_obstacle(x)
             if reason is None:
                 note_outcome(module, FUSED)
                 result = function(module, *args, **kwargs)

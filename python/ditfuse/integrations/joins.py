@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ditfuse._core.autograd import needs_gradient
-from ditfuse._core.torch_private import is_recording
+from ditfuse._core.torch_private import attribute, is_recording
 from ditfuse.integrations import products
 from ditfuse.integrations.formulas import LINEAR, is_plain
 from ditfuse.integrations.fp8_inputs import FP8_FORMS, wanted_by
@@ -128,11 +128,13 @@ def project_beside_mlp(block: Any, normed: Any, attend: Callable[[], Tensor]) ->
 
 
 def _is_ours_to_compute(linear: Any, x: Tensor, *others: Tensor) -> bool:
+    if is_recording() or not LINEAR.fits(linear):  # This also finds its weights to be plain.
+        return False
+    weight = attribute(linear, "weight")
     return (
-        not is_recording()
-        and LINEAR.fits(linear)
-        and is_plain_inference(x, *others, linear.weight, linear.bias)
-        and linear.weight.dtype == x.dtype
+        weight.dtype == x.dtype
+        and all(map(is_plain, (x, *others)))
+        and not needs_gradient((x, *others, weight, attribute(linear, "bias")))
         and x.dim() > 1
-        and not (x.is_meta or torch.is_autocast_enabled(x.device.type))
+        and not (x.is_meta or torch.is_autocast_enabled("cuda" if x.is_cuda else x.device.type))
     )

@@ -45,7 +45,8 @@ def obstacle(weight: Any) -> str | None:
         return "only its weight is quantised, and not its input"
     if settings.float8_dtype != torch.float8_e4m3fn or data.dtype != torch.float8_e4m3fn:
         return "it uses another FP8 format than e4m3fn"
-    if type(settings.granularity).__name__ != "PerRow" or settings.granularity.dim != -1:
+    granularity = settings.granularity
+    if type(granularity).__name__ != "PerRow" or granularity.dim != -1:
         return "it does not scale its input by row; quantise it with granularity=PerRow()"
     if data.dim() != 2 or scale.shape not in ((data.shape[0], 1), (1, 1)):
         return "its weight has neither a scale for each row nor one in all"
@@ -53,7 +54,7 @@ def obstacle(weight: Any) -> str | None:
         return "it clips its input at activation_value_ub"
     if not 0 <= (settings.hp_value_lb or 0) <= _FP8_MAX:
         return f"its activation_value_lb is not from 0 to {_FP8_MAX:.0f}"
-    if weight.kernel_preference.value not in ("auto", "torch"):
+    if weight.kernel_preference not in ("auto", "torch"):
         return "it asks for the kernels of another library"
     return "it has no mm_config" if weight.mm_config is None else None
 

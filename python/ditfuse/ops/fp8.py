@@ -125,6 +125,8 @@ def fused_norm_scale_shift(
 ) -> Quantized:
     """`quantize(ditfuse.fused_norm_scale_shift(...))` in one kernel."""
     operands = (x, weight, bias, scale, shift, is_rms(_NORM, norm_type), eps, min_scale)
+    if scale_table is None and shift_table is None and index is None:
+        return Quantized(*_norm.call(*operands))
     return Quantized(*_norm.call(*operands, scale_table, shift_table, index))
 
 
@@ -148,8 +150,12 @@ def fused_scale_residual_norm_scale_shift(
     """`(quantize(y), h)` for the `(y, h)` of the plain op, in one kernel."""
     gate, gate_number = split_gate(_GATED, gate, gate_table)
     operands = (residual, x, gate, weight, bias, scale, shift, is_rms(_GATED, norm_type), eps)
-    options = (min_scale, gate_number, gate_table, scale_table, shift_table, index)
-    data, scales, total = _gated.call(*operands, *options)
+    has_tables = gate_table is not None or scale_table is not None or shift_table is not None
+    if index is None and gate_number == 1.0 and not has_tables:
+        data, scales, total = _gated.call(*operands, min_scale)
+    else:
+        options = (gate_number, gate_table, scale_table, shift_table, index)
+        data, scales, total = _gated.call(*operands, min_scale, *options)
     return Quantized(data, scales), total
 
 

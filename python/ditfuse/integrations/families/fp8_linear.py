@@ -44,9 +44,9 @@ def linear(layer: Any, input: Activation) -> Any:
     weight, bias = attribute(layer, "weight"), attribute(layer, "bias")
     if not _fits(input, weight.qdata):
         return _UNUSUAL_INPUT
-    if needs_gradient((input, bias)):
-        return _TRAINED
     if isinstance(input, Tensor):
+        if needs_gradient((input, bias)):
+            return _TRAINED
         data, scale = quantize(input, min_scale=torchao_weights.min_scale(weight))
     else:
         data, scale = input.data, input.scale
