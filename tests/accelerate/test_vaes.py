@@ -57,7 +57,7 @@ def test_both_directions_match_stock_with_every_norm_fused(device, name, tmp_pat
         got, ran = fused(run, vae, given)
         assert_matches(got, stock)
         assert got.stride() == stock.stride()
-        norms = ran["group_norm_moments"] + ran["channel_rmsnorm"]
+        norms = ran["group_norm"] + ran["group_norm+silu"] + ran["channel_rmsnorm"]
         # The causal VAEs run three times, and their attention's norm is stock.
         calls, stock_norms = (3, 1) if name in vaes.HAND_WRITTEN else (1, 0)
         assert norms == calls * (norms_in(network) - stock_norms)

@@ -18,7 +18,14 @@ from support.survey import BFLOAT16_BOUND, FLOAT32_BOUND, survey
 PAGE = Path(__file__).parents[2] / "docs" / "coverage.md"
 GROUPS = {"transformers": "Transformers", "controlnets": "ControlNets", "unets": "UNets"}
 COLUMNS = {
-    "Norms": ("rmsnorm", "norm", "residual_norm", "group_norm_moments", "channel_rmsnorm"),
+    "Norms": (
+        "rmsnorm",
+        "norm",
+        "residual_norm",
+        "group_norm",
+        "group_norm+silu",
+        "channel_rmsnorm",
+    ),
     "Gates": ("gated_residual",),
     "QK": ("qk_norm_rope",),
     "Activations": ("activation", "gated_activation"),

@@ -51,7 +51,7 @@ def test_no_extra_launch(device, name):
     call = build(name, device)
     with launches() as ran:
         call.function()
-    assert ran.total() == OPS[call.op].launches + ("transposed" in name), ran
+    assert ran.total() == OPS[call.op].launches(call) + ("transposed" in name), ran
 
 
 @each_case
@@ -171,7 +171,7 @@ def test_in_place(device, name):
     with launches() as ran:
         results = call.function([call.tensors[n] for n in names])
     assert_same_bits(results, expected)
-    assert ran.total() == OPS[call.op].launches + ("transposed" in name)
+    assert ran.total() == OPS[call.op].launches(call) + ("transposed" in name)
 
 
 @with_out

@@ -155,7 +155,8 @@ OPS = [
         _draw_group_norm,
         ["input", "weight", "bias"],
         has_layout=_follows_input,
-        launches=3,
+        # On CUDA the planar case has small groups, while the other's are too narrow for a block.
+        launches=lambda call: 1 if call.first.is_cuda and call.first.stride(1) > 1 else 3,
     ),
     _channels_last_spec(
         "channel_rmsnorm",
@@ -194,7 +195,9 @@ def variant_calls(make):
     # In both layouts: vectors and single elements, several chunks with a ragged last one, and
     # blocks whose threads do not all have a channel or a position.
     for silu in (False, True):
-        for shape in ((2, 8, 16392), (2, 520, 77), (2, 36, 1, 6), (1, 12, 2301)):
+        # On CUDA, the groups of the first four shapes are small enough for a block each.
+        small = ((2, 520, 77), (2, 36, 1, 6), (2, 160, 1100), (1, 12, 2301))
+        for shape in (*small, (2, 8, 65544), (2, 1040, 77), (1, 12, 9001)):
             x, (weight, bias) = make(*shape), make(2, shape[1])
             yield group_norm(x, 4, weight, bias, silu=silu)
             yield group_norm(channels_last(x), 4, weight, bias, silu=silu, input_bias=bias)

@@ -44,8 +44,8 @@ class OpSpec(NamedTuple):
     same_bits_as: Callable | None = None
     # Whether a new result of the call, or its first operand's gradient, has the right strides.
     has_layout: Callable = lambda call, result: result.is_contiguous()
-    # Of one forward call.
-    launches: int = 1
+    # How many the forward of one of the cases takes.
+    launches: Callable = lambda call: 1
 
 
 def with_derivative(value, x, derivative=1.0):

@@ -24,19 +24,22 @@ struct CombinerBlock {
   // A kernel may call this only once.
   DITFUSE_DEVICE Pair<double> sum(Pair<double> value) const {
     __shared__ Pair<double> warp_sums[kMaxCombinerThreads / kWarpSize];
+    value = warp_sum(value);
+    if (blockDim.x == kWarpSize) return value;
+    const unsigned lane = threadIdx.x % kWarpSize;
+    if (lane == 0) warp_sums[threadIdx.x / kWarpSize] = value;
+    __syncthreads();
+    return warp_sum(lane < blockDim.x / kWarpSize ? warp_sums[lane] : Pair<double>{0, 0});
+  }
+
+ private:
+  static DITFUSE_DEVICE Pair<double> warp_sum(Pair<double> value) {
     DITFUSE_UNROLL
     for (int distance = 1; distance < kWarpSize; distance *= 2) {
       value.first += __shfl_xor_sync(0xffffffffu, value.first, distance);
       value.second += __shfl_xor_sync(0xffffffffu, value.second, distance);
     }
-    if (threadIdx.x % kWarpSize == 0) warp_sums[threadIdx.x / kWarpSize] = value;
-    __syncthreads();
-    Pair<double> total = warp_sums[0];
-    for (unsigned warp = 1; warp < blockDim.x / kWarpSize; ++warp) {
-      total.first += warp_sums[warp].first;
-      total.second += warp_sums[warp].second;
-    }
-    return total;
+    return value;
   }
 };
 

@@ -37,7 +37,7 @@ struct SingleLane {
   }
 };
 
-// One thread's channels and steps. threadIdx.x runs along the axis that is innermost in memory.
+// One thread's channels and steps. place.x runs along the axis that is innermost in memory.
 template <class Program, class Lanes>
 class ChannelThread {
  public:
@@ -49,19 +49,25 @@ class ChannelThread {
   int steps = 0;
   typename Program::Coefficients coefficients[kLanes];
 
-  DITFUSE_DEVICE ChannelThread(const ChannelPass& pass, uint32_t block_number)
-      : block(pass, block_number),
-        rank(pass.shape.planar ? threadIdx.x : threadIdx.y),
-        pass_(pass) {
+  DITFUSE_DEVICE ChannelThread(const ChannelPass& pass, uint32_t block_number, uint2 place)
+      : block(pass, block_number), rank(pass.shape.planar ? place.x : place.y), pass_(pass) {
     const bool planar = pass.shape.planar;
     const uint32_t column =
-        block.channel_block * pass.plan.channel_threads + (planar ? threadIdx.y : threadIdx.x);
+        block.channel_block * pass.plan.channel_threads + (planar ? place.y : place.x);
     const uint32_t step_positions = planar ? kLanes : 1;
     channel_ = planar ? column : column * kLanes;
     first_position_ = block.first_position + rank * step_positions;
     pitch_ = pass.plan.position_threads * step_positions;
+    if (pass.plan.interleaved) pitch_ *= pass.plan.chunks;
     if (channel_ < pass.shape.channels)
       steps = (block.positions + pitch_ - 1 - rank * step_positions) / pitch_;
+  }
+
+  // Leaves the thread with one of `parts` shares of its steps.
+  DITFUSE_DEVICE void keep_share(int part, int parts) {
+    const int share = (steps + parts - 1) / parts;
+    first_position_ += part * share * pitch_;
+    steps = max(min(share, steps - part * share), 0);
   }
 
   DITFUSE_DEVICE int64_t channel(int lane) const {
@@ -116,14 +122,9 @@ DITFUSE_DEVICE void map_steps(const Program& program, const ChannelThread<Progra
   }
 }
 
-// A map follows a reduction of the same input. It takes the blocks and the steps from last to
-// first, so that it starts with what that reduction left in L2.
 template <class Program, class Lanes>
-__global__ void __launch_bounds__(kChannelBlockThreads, Program::kBlocksPerSm)
-    channel_map_kernel(Overlap overlap, const __grid_constant__ Program program) {
-  ChannelThread<Program, Lanes> thread(program.pass, gridDim.x - 1 - blockIdx.x);
-  wait_for_previous_kernel(overlap);
-  thread.load_coefficients(program);
+DITFUSE_DEVICE void map_all_steps(const Program& program,
+                                  const ChannelThread<Program, Lanes>& thread) {
   int left = thread.steps;
   DITFUSE_DO_NOT_UNROLL
   for (; left >= kChannelUnroll; left -= kChannelUnroll)
@@ -132,9 +133,20 @@ __global__ void __launch_bounds__(kChannelBlockThreads, Program::kBlocksPerSm)
   for (; left > 0; --left) map_steps<1>(program, thread, left - 1);
 }
 
+// A map follows a reduction of the same input. It takes the blocks and the steps from last to
+// first, so that it starts with what that reduction left in L2.
+template <class Program, class Lanes>
+__global__ void __launch_bounds__(kChannelBlockThreads, Program::kBlocksPerSm)
+    channel_map_kernel(Overlap overlap, const __grid_constant__ Program program) {
+  ChannelThread<Program, Lanes> thread(program.pass, gridDim.x - 1 - blockIdx.x,
+                                       {threadIdx.x, threadIdx.y});
+  wait_for_previous_kernel(overlap);
+  thread.load_coefficients(program);
+  map_all_steps(program, thread);
+}
+
 template <int kCount, class Program, class Lanes>
-DITFUSE_DEVICE void reduce_steps(const Program& program,
-                                 const ChannelThread<Program, Lanes>& thread, int first_step,
+DITFUSE_DEVICE void reduce_steps(const ChannelThread<Program, Lanes>& thread, int first_step,
                                  Pair<float> (&partials)[Lanes::kCount]) {
   typename ChannelThread<Program, Lanes>::Step loaded[kCount];
   thread.load(first_step, loaded);
@@ -143,17 +155,30 @@ DITFUSE_DEVICE void reduce_steps(const Program& program,
     Floats<Program::kInputs> inputs[kCount];
     DITFUSE_UNROLL
     for (int k = 0; k < kCount; ++k) inputs[k] = thread.inputs(loaded[k], lane);
-    program.add(partials[lane], first_step, thread.coefficients[lane], inputs);
+    Program::add(partials[lane], first_step, thread.coefficients[lane], inputs);
   }
 }
 
-// Merges the partial results of the threads that share channels, in a fixed tree, into the thread
-// of rank 0. A thread writes its slot only once, so each level needs only one barrier.
-template <class Program, int kLanes>
-DITFUSE_DEVICE void merge_in_block(const ChannelPass& pass, int rank,
-                                   Pair<float> (&partials)[kLanes], int& count) {
+template <class Program, class Lanes>
+DITFUSE_DEVICE void reduce_all_steps(const ChannelThread<Program, Lanes>& thread,
+                                     Pair<float> (&partials)[Lanes::kCount]) {
+  int done = 0;
+  DITFUSE_DO_NOT_UNROLL
+  for (; done + kChannelUnroll <= thread.steps; done += kChannelUnroll)
+    reduce_steps<kChannelUnroll>(thread, done, partials);
+  DITFUSE_DO_NOT_UNROLL
+  for (; done < thread.steps; ++done) reduce_steps<1>(thread, done, partials);
+}
+
+// Merges the partial results of the threads that share channels, in a fixed tree, and writes them.
+// A thread writes its slot only once, so each level needs only one barrier.
+template <class Program, class Thread, int kLanes>
+DITFUSE_DEVICE void merge_and_write(const Program& program, const Thread& thread,
+                                    Pair<float> (&partials)[kLanes], int count) {
   __shared__ ChannelPartials::Entry slots[kLanes][kChannelBlockThreads];
   __shared__ int counts[kChannelBlockThreads];
+  const ChannelPass& pass = program.pass;
+  const int rank = thread.rank;
   const int threads = pass.plan.position_threads;
   const int own = threadIdx.y * blockDim.x + threadIdx.x;
   int distance = 1;
@@ -173,36 +198,36 @@ DITFUSE_DEVICE void merge_in_block(const ChannelPass& pass, int rank,
       count += counts[other];
     }
   }
+  if (rank != 0 || count == 0) return;
+  DITFUSE_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane)
+    program.partials.of(thread.channel(lane))[thread.block.chunk] = {partials[lane]};
 }
 
 template <class Program, class Lanes>
 __global__ void __launch_bounds__(kChannelBlockThreads, Program::kBlocksPerSm)
     channel_reduce_kernel(Overlap overlap, const __grid_constant__ Program program) {
   constexpr int kLanes = Lanes::kCount;
-  ChannelThread<Program, Lanes> thread(program.pass, blockIdx.x);
+  ChannelThread<Program, Lanes> thread(program.pass, blockIdx.x, {threadIdx.x, threadIdx.y});
   wait_for_previous_kernel(overlap);
   thread.load_coefficients(program);
   Pair<float> partials[kLanes] = {};
-  int count = 0;
-  DITFUSE_DO_NOT_UNROLL
-  for (; count + kChannelUnroll <= thread.steps; count += kChannelUnroll)
-    reduce_steps<kChannelUnroll>(program, thread, count, partials);
-  DITFUSE_DO_NOT_UNROLL
-  for (; count < thread.steps; ++count) reduce_steps<1>(program, thread, count, partials);
+  reduce_all_steps(thread, partials);
+  const int count = thread.steps;
+  if (!program.pass.shape.planar) return merge_and_write(program, thread, partials, count);
+  // All the lanes belong to one channel.
+  Pair<float> merged[1] = {partials[0]};
+  DITFUSE_UNROLL
+  for (int lane = 1; lane < kLanes; ++lane)
+    if (count > 0) merged[0] = Program::merge(merged[0], lane * count, partials[lane], count);
+  merge_and_write(program, thread, merged, count * kLanes);
+}
 
-  merge_in_block<Program>(program.pass, thread.rank, partials, count);
-  if (thread.rank != 0 || count == 0) return;
-  if (program.pass.shape.planar) {
-    // All the lanes belong to one channel.
-    DITFUSE_UNROLL
-    for (int lane = 1; lane < kLanes; ++lane)
-      partials[0] = Program::merge(partials[0], lane * count, partials[lane], count);
-    program.partials.of(thread.channel(0))[thread.block.chunk] = {partials[0]};
-  } else {
-    DITFUSE_UNROLL
-    for (int lane = 0; lane < kLanes; ++lane)
-      program.partials.of(thread.channel(lane))[thread.block.chunk] = {partials[lane]};
-  }
+// Calls f with the lanes that the pass was planned for.
+template <template <class> class Vector = VectorLanes, class F>
+void with_lanes(const ChannelPass& pass, F&& f) {
+  if (pass.plan.lanes == 1) return f(SingleLane{});
+  with_float_type(pass.inputs[0].dtype, [&](auto type) { f(Vector<decltype(type)>{}); });
 }
 
 // `kernel_for(lanes)` returns the kernel for that type of lanes.
@@ -210,13 +235,10 @@ template <class Program, class KernelFor>
 void launch_channel_kernel(const Program& program, const Stream& stream, KernelFor kernel_for) {
   const ChannelPass& pass = program.pass;
   const int across = pass.plan.channel_threads, along = pass.plan.position_threads;
-  const auto launch_with = [&](auto lanes) {
+  with_lanes(pass, [&](auto lanes) {
     launch(cuda_variant<Program, decltype(lanes)>, kernel_for(lanes), pass.blocks(),
            pass.shape.planar ? dim3(along, across) : dim3(across, along), stream, program);
-  };
-  if (pass.plan.lanes == 1) return launch_with(SingleLane{});
-  with_float_type(pass.inputs[0].dtype,
-                  [&](auto type) { launch_with(VectorLanes<decltype(type)>{}); });
+  });
 }
 
 template <class Program>

@@ -13,7 +13,8 @@
 //   operator()(coefficients, inputs)   one element of the output, from one element of each input
 // A reduction also supplies
 //   partials                           where the results go
-//   add(partial, count, coefficients, inputs)  adds an array of inputs to a partial result that
+//   add(partial, count, coefficients, inputs)  (static) adds an array of inputs to a partial result
+//   that
 //                                      covers `count` elements. It starts as two zeros.
 //   merge(a, count_a, b, count_b)      combines two partial results, neither of them empty
 //
@@ -61,17 +62,35 @@ struct ChannelPass {
 // The part of the batch that a block works on.
 struct ChannelBlock {
   uint32_t sample, chunk, channel_block;
-  uint32_t first_position, positions;
+  uint32_t first_position;
+  uint32_t positions;  // from there to the end of its last tile
 
   DITFUSE_HOST_DEVICE ChannelBlock(const ChannelPass& pass, uint32_t number) {
     const uint32_t rest = number / pass.plan.channel_blocks;
     channel_block = number - rest * pass.plan.channel_blocks;
     sample = rest / pass.plan.chunks;
     chunk = rest - sample * pass.plan.chunks;
-    first_position = static_cast<uint32_t>(chunk * pass.plan.chunk_positions);
+    first_position = static_cast<uint32_t>(chunk * pass.plan.tile_positions);
     const int64_t left = pass.shape.positions - first_position;
-    positions =
-        static_cast<uint32_t>(left < pass.plan.chunk_positions ? left : pass.plan.chunk_positions);
+    const bool reaches_end = pass.plan.interleaved || left < pass.plan.tile_positions;
+    positions = static_cast<uint32_t>(reaches_end ? left : pass.plan.tile_positions);
+  }
+};
+
+// How many positions each chunk of a pass has.
+struct ChunkSizes {
+  int64_t tile;
+  int64_t dealt;  // to every chunk, in the complete rounds
+  int64_t left;   // for the last round
+
+  static ChunkSizes of(const ChannelPass& pass) {
+    const int64_t tile = pass.plan.tile_positions, round = tile * pass.plan.chunks;
+    return {tile, pass.shape.positions / round * tile, pass.shape.positions % round};
+  }
+
+  DITFUSE_HOST_DEVICE int64_t operator[](uint32_t chunk) const {
+    const int64_t last = left - chunk * tile;
+    return dealt + (last < 0 ? 0 : last < tile ? last : tile);
   }
 };
 
@@ -81,6 +100,7 @@ struct ChannelPartials {
 
   Entry* entries;
   uint32_t chunks;
+  Divisor by_chunks;
 
   DITFUSE_HOST_DEVICE Entry* of(int64_t channel) const { return entries + channel * chunks; }
 };

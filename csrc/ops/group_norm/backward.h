@@ -7,7 +7,6 @@
 #pragma once
 
 #include "ops/group_norm/group_norm.h"
-#include "ops/norm_math.h"
 
 namespace ditfuse {
 
@@ -41,8 +40,8 @@ struct ChannelGradientSumsProgram : ChannelGradientSums {
   }
 
   template <int kCount>
-  DITFUSE_HOST_DEVICE void add(Pair<float>& sums, int, const Coefficients& k,
-                               const Floats<2> (&inputs)[kCount]) const {
+  static DITFUSE_HOST_DEVICE void add(Pair<float>& sums, int, const Coefficients& k,
+                                      const Floats<2> (&inputs)[kCount]) {
     Pair<float> batch{0.0f, 0.0f};
     DITFUSE_UNROLL_ON_CPU_TOO
     for (int i = 0; i < kCount; ++i) {
@@ -70,13 +69,13 @@ struct GroupGradientMeans : Groups {
     const auto* const partials = sums.of(first_channel(item));
     Pair<double> total{0, 0};
     group.each(partials_per_item(), [&](uint32_t i) {
-      const double factor = read(weight, item, i / sums.chunks, 1.0f);
+      const double factor = read(weight, item, sums.by_chunks.divide(i), 1.0f);
       total.first += factor * partials[i].first;
       total.second += factor * partials[i].second;
     });
     total = group.sum(total);
-    const Pair<float> mean{static_cast<float>(total.first * inverse_count()),
-                           static_cast<float>(total.second * inverse_count())};
+    const Pair<float> mean{static_cast<float>(total.first * inverse_count),
+                           static_cast<float>(total.second * inverse_count)};
     group.each(group_size,
                [&](uint32_t channel) { means[first_channel(item) + channel] = {mean}; });
   }

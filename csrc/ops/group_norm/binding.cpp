@@ -34,18 +34,34 @@ class GroupNorm {
     groups_.group_size = static_cast<uint32_t>(channels / groups);
   }
 
-  // Returns every channel's coefficients. Until this has run, there is no pass() and no groups().
-  const ChannelAffine* find_statistics(Result* spare) {
+  // For an input that is not empty. The functions below need this to have run.
+  void make_operands(Result* spare) {
     x_ = call_.operand(dense_image_rows(call_, input, layout, spare));
+    groups_.inverse_count = 1.0 / static_cast<double>(group_elements());
     groups_.input_bias = sample_rows(call_, input_bias, input);
     groups_.weight = sample_rows(call_, weight, input);
     groups_.bias = sample_rows(call_, bias, input);
+  }
+
+  // The whole forward as one launch, if the groups are small enough.
+  std::optional<WholeGroups> whole_groups(const Operand& output, bool silu) const {
+    if (!call_.device().is_cuda()) return std::nullopt;
+    const ChannelShape& shape = groups_.shape;
+    const auto plan =
+        plan_whole_groups(shape, groups_.group_size, pass().plan.lanes, float_size(x_.dtype));
+    if (!plan) return std::nullopt;
+    return WholeGroups{
+        groups_, {shape, *plan, {x_, {}}, output}, NormConstants::of(group_elements(), eps_), silu};
+  }
+
+  // Returns every channel's coefficients.
+  const ChannelAffine* find_statistics() {
     const ChannelPass reading = pass();
     const ChannelMoments moments{reading, partials(reading)};
     auto* const affines = per_channel<ChannelAffine>();
     call_.launch(moments);
     call_.launch(
-        GroupStatistics{groups_, moments.partials, reading.plan.chunk_positions, eps_, affines});
+        GroupStatistics{groups_, moments.partials, ChunkSizes::of(reading), eps_, affines});
     return affines;
   }
 
@@ -56,7 +72,8 @@ class GroupNorm {
   }
 
   ChannelPartials partials(const ChannelPass& pass) {
-    return {per_channel<ChannelPartials::Entry>(pass.plan.chunks), pass.plan.chunks};
+    return {per_channel<ChannelPartials::Entry>(pass.plan.chunks), pass.plan.chunks,
+            Divisor::of(pass.plan.chunks)};
   }
 
   // Scratch memory for `count` values of T for each channel of each sample.
@@ -67,6 +84,8 @@ class GroupNorm {
   }
 
  private:
+  int64_t group_elements() const { return groups_.shape.positions * groups_.group_size; }
+
   Call& call_;
   double eps_;
   Groups groups_{};
@@ -80,8 +99,13 @@ Tensor run(const Tensor& input, int64_t groups, const OptionalTensor& weight,
   GroupNorm norm(call, input, groups, weight, bias, eps, input_bias);
   Result out = image_result(call, given, norm.input, norm.layout, {&norm.input});
   if (norm.input.empty()) return std::move(out.tensor);
-  const ChannelAffine* const affines = norm.find_statistics(&out);
-  call.run(GroupNormOutput{norm.pass({}, call.operand(out.layout)), affines, silu});
+  norm.make_operands(&out);
+  const Operand output = call.operand(out.layout);
+  if (const auto whole = norm.whole_groups(output, silu)) {
+    call.run_on_cuda(*whole);
+  } else {
+    call.run(GroupNormOutput{norm.pass({}, output), norm.find_statistics(), silu});
+  }
   return std::move(out.tensor);
 }
 
@@ -126,7 +150,8 @@ auto group_norm_backward(Tensor grad_tensor, int64_t wanted, Tensor input, int64
 
   Result* const grad_x = gradients.wants(x) ? &gradients.of(x) : nullptr;
   if (grad_x) grad_x->layout = *image_rows(grad_x->layout, norm.layout);
-  const ChannelAffine* const affines = norm.find_statistics(nullptr);
+  norm.make_operands(nullptr);
+  const ChannelAffine* const affines = norm.find_statistics();
   const Operand incoming = call.operand(dense_image_rows(call, grad, norm.layout, grad_x));
   const ChannelPass reading = norm.pass(incoming);
   const ChannelPartials sums = norm.partials(reading);

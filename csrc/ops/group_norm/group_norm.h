@@ -1,6 +1,6 @@
 // out = group_norm(x + input_bias) * weight + bias, then SiLU if asked, as programs for the channel
 // engine. The three launches find each channel's moments chunk by chunk, combine them into every
-// channel's coefficients, and apply those.
+// channel's coefficients, and apply those. On CUDA, small groups take one launch instead.
 #pragma once
 
 #include <string>
@@ -9,6 +9,11 @@
 #include "common/stream.h"
 #include "engines/channel/engine.h"
 #include "ops/activation_math.h"
+#include "ops/norm_math.h"
+
+#ifdef __CUDACC__
+#include "common/prefetch.cuh"
+#endif
 
 namespace ditfuse {
 
@@ -27,8 +32,8 @@ struct ChannelMoments {
   DITFUSE_HOST_DEVICE Coefficients coefficients(int64_t) const { return {}; }
 
   template <int kCount>
-  DITFUSE_HOST_DEVICE void add(Pair<float>& moments, int count, const Coefficients&,
-                               const Floats<1> (&inputs)[kCount]) const {
+  static DITFUSE_HOST_DEVICE void add(Pair<float>& moments, int count, const Coefficients&,
+                                      const Floats<1> (&inputs)[kCount]) {
     const float center = bit_cast<float>(select_bits(count == 0, bit_cast<uint32_t>(inputs[0][0]),
                                                      bit_cast<uint32_t>(moments.first)));
     float sum = 0.0f, squares = 0.0f;
@@ -61,33 +66,43 @@ struct alignas(16) ChannelAffine {
 // The groups of a batch, and the parameters. A parameter's rows are the samples.
 struct Groups {
   ChannelShape shape;
-  uint32_t groups;      // of one sample
-  uint32_t group_size;  // in channels
+  uint32_t groups;       // of one sample
+  uint32_t group_size;   // in channels
+  double inverse_count;  // of a group's elements
   Operand input_bias, weight, bias;
 
   int64_t items() const { return shape.samples * groups; }
 
-  // A parameter's value for one channel of the item's group.
+  // Where a parameter has its value for one channel of the item's group.
+  DITFUSE_HOST_DEVICE const char* locate(const Operand& parameter, uint32_t item,
+                                         uint32_t channel) const {
+    return parameter.row(item / groups).from(item % groups * group_size + channel).data;
+  }
+
   DITFUSE_HOST_DEVICE float read(const Operand& parameter, uint32_t item, uint32_t channel,
                                  float if_absent) const {
     if (!parameter.present()) return if_absent;
-    const Span span = parameter.row(item / groups).from(item % groups * group_size + channel);
-    return load_float(span.data, span.dtype);
+    return load_float(locate(parameter, item, channel), parameter.dtype);
+  }
+
+  // A parameter is read only after a reduction, and would then come all the way from DRAM.
+  DITFUSE_HOST_DEVICE void prefetch([[maybe_unused]] const Operand& parameter,
+                                    [[maybe_unused]] uint32_t item,
+                                    [[maybe_unused]] uint32_t channel) const {
+#ifdef __CUDA_ARCH__
+    if (parameter.present()) prefetch_line_l2(locate(parameter, item, channel));
+#endif
   }
 
   DITFUSE_HOST_DEVICE int64_t first_channel(uint32_t item) const {
     return int64_t{item} * group_size;
-  }
-
-  DITFUSE_HOST_DEVICE double inverse_count() const {
-    return 1.0 / static_cast<double>(shape.positions * group_size);
   }
 };
 
 // The input bias moves a channel's mean and leaves its spread alone, so only this step reads it.
 struct GroupStatistics : Groups {
   ChannelPartials moments;
-  int64_t chunk_positions;
+  ChunkSizes chunk_sizes;
   double eps;
   ChannelAffine* affines;
 
@@ -96,24 +111,27 @@ struct GroupStatistics : Groups {
 
   template <class Group>
   DITFUSE_HOST_DEVICE void operator()(uint32_t item, const Group& group) const {
+    group.each(group_size, [&](uint32_t channel) {
+      prefetch(weight, item, channel);
+      prefetch(bias, item, channel);
+    });
     const auto* const partials = moments.of(first_channel(item));
     const auto mean_of = [&](uint32_t i) {
-      return double{partials[i].first} + read(input_bias, item, i / moments.chunks, 0.0f);
+      return double{partials[i].first} + read(input_bias, item, moments.by_chunks.divide(i), 0.0f);
     };
     // The sums are taken about one of the means, so a constant group has a variance of exactly 0.
     const double origin = mean_of(0);
-    const int64_t last_positions = shape.positions - (moments.chunks - 1) * chunk_positions;
     Pair<double> sums{0, 0};
     group.each(partials_per_item(), [&](uint32_t i) {
-      const bool is_last = i % moments.chunks == moments.chunks - 1;
-      const auto count = static_cast<double>(is_last ? last_positions : chunk_positions);
+      const uint32_t chunk = i - moments.by_chunks.divide(i) * moments.chunks;
+      const auto count = static_cast<double>(chunk_sizes[chunk]);
       const double difference = mean_of(i) - origin;
       sums.first += count * difference;
       sums.second += count * difference * difference + partials[i].second;
     });
     sums = group.sum(sums);
-    const double offset = sums.first * inverse_count();
-    const double variance = sums.second * inverse_count() - offset * offset;
+    const double offset = sums.first * inverse_count;
+    const double variance = sums.second * inverse_count - offset * offset;
     const auto rstd = static_cast<float>(1.0 / sqrt((variance < 0 ? 0 : variance) + eps));
     group.each(group_size, [&](uint32_t channel) {
       const double center = origin + offset - read(input_bias, item, channel, 0.0f);
@@ -131,15 +149,13 @@ struct GroupNormOutput {
 };
 
 template <bool kSilu>
-struct GroupNormOutputProgram : GroupNormOutput {
+struct GroupNormElement {
   static constexpr int kInputs = 1;
-  static constexpr int kBlocksPerSm = 3;
   using Coefficients = Floats<3>;
 
   static std::string name() { return kSilu ? "group_norm+silu" : "group_norm"; }
 
-  DITFUSE_HOST_DEVICE Coefficients coefficients(int64_t channel) const {
-    const ChannelAffine affine = affines[channel];
+  static DITFUSE_HOST_DEVICE Coefficients coefficients_of(ChannelAffine affine) {
     return {{affine.center, affine.rstd * affine.weight, affine.bias}};
   }
 
@@ -150,11 +166,28 @@ struct GroupNormOutputProgram : GroupNormOutput {
   }
 };
 
+template <bool kSilu>
+struct GroupNormOutputProgram : GroupNormOutput, GroupNormElement<kSilu> {
+  static constexpr int kBlocksPerSm = 3;
+
+  DITFUSE_HOST_DEVICE Floats<3> coefficients(int64_t channel) const {
+    return this->coefficients_of(affines[channel]);
+  }
+};
+
+// All three steps at once; see whole_groups.cuh. The pass has a plan from plan_whole_groups.
+struct WholeGroups : Groups {
+  ChannelPass pass;
+  NormConstants constants;
+  bool silu;
+};
+
 void run_cpu(const ChannelMoments& op);
 void run_cpu(const GroupStatistics& op);
 void run_cpu(const GroupNormOutput& op);
 void run_cuda(const ChannelMoments& op, const Stream& stream);
 void run_cuda(const GroupStatistics& op, const Stream& stream);
 void run_cuda(const GroupNormOutput& op, const Stream& stream);
+void run_cuda(const WholeGroups& op, const Stream& stream);
 
 }  // namespace ditfuse

@@ -8,7 +8,7 @@ void run_cpu(const ChannelMoments& op) { run_channel_reduction(op); }
 void run_cpu(const GroupStatistics& op) { run_combiner(op); }
 
 void run_cpu(const GroupNormOutput& op) {
-  with_constant(op.silu, [&](auto silu) { run_channel_map(GroupNormOutputProgram<silu>{op}); });
+  with_constant(op.silu, [&](auto silu) { run_channel_map(GroupNormOutputProgram<silu>{op, {}}); });
 }
 
 void run_cpu(const ChannelGradientSums& op) {

@@ -39,7 +39,9 @@ def _is_same(a: Any, b: Any) -> bool:
     return (a.shape, a.dtype) == (b.shape, b.dtype) and bool(((a == b) | (a != a) & (b != b)).all())
 
 
-def _audit(recorder: Recorder, step: Step, arguments: Arguments, tensors: Sequence[Tensor]) -> Findings:
+def _audit(
+    recorder: Recorder, step: Step, arguments: Arguments, tensors: Sequence[Tensor]
+) -> Findings:
     """The inputs are left out of the memory that the step reads."""
     # A step may cache what it derives from an input object. The audit therefore gets copies of its
     # own, or the capture would hit that cache and leave the derivation out of the graph.
