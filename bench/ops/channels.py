@@ -9,6 +9,10 @@ from torch import Tensor
 from bench.case import BACKWARD, EPS, Case, Inputs, Training, random
 
 GROUPS = 32
+# The channels and sides in FLUX.1's decoder and SDXL's UNet at 1024², and in SD 1.5's at 512².
+_DECODER = ((128, 1024), (256, 1024), (256, 512), (512, 256))
+_SDXL = ((320, 128), (960, 128), (640, 64), (1920, 64), (1280, 32), (2560, 32))
+_SD = ((320, 64), (640, 32), (1280, 16), (1920, 16), (1280, 8))
 
 
 def _images(count: int, batch: int, channels: int, side: int, planar: bool = False) -> Tensor:
@@ -79,17 +83,9 @@ def _upsample(channels: int, side: int) -> Case:
 
 def cases() -> Iterator[Case]:
     for planar in (False, True):
-        # FLUX.1's decoder at 1024², then SDXL's UNet at 1024² and SD 1.5's deepest level at 512².
-        for channels, side in ((128, 1024), (256, 1024), (256, 512), (512, 256)):
+        for channels, side in _DECODER:
             yield _group_norm(1, channels, side, planar)
-        for channels, side in (
-            (320, 128),
-            (960, 128),
-            (640, 64),
-            (1280, 32),
-            (2560, 32),
-            (1280, 8),
-        ):
+        for channels, side in (*_SDXL, *_SD):
             yield _group_norm(2, channels, side, planar)
         yield _group_norm(8, 320, 128, planar).trained(Training(BACKWARD, (0, 1, 2)))
     # The three upper levels of Wan's decoder at 480p.

@@ -25,6 +25,12 @@ struct Divisor {
     return {static_cast<uint32_t>((((uint64_t{1} << shift) - d) << 32) / d + 1), shift};
   }
 
+  // The multiplier, with its implied leading bit, is 2^(32 + shift) / divisor, rounded up.
+  int64_t value() const {
+    return static_cast<int64_t>((uint64_t{1} << (32 + shift)) / ((uint64_t{1} << 32) + multiplier) +
+                                1);
+  }
+
   DITFUSE_HOST_DEVICE uint32_t divide(uint32_t n) const {
     return (static_cast<uint32_t>((uint64_t{n} * multiplier) >> 32) + n) >> shift;
   }

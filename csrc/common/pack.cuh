@@ -121,6 +121,22 @@ struct Pack {
   }
 };
 
+// For each half of two words of 16-bit floats, the one of larger magnitude, or NaN. The result's
+// signs are arbitrary.
+template <class T>
+DITFUSE_DEVICE uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 860
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
+#else
+  return __vmaxu2(a & 0x7fff7fffu, b & 0x7fff7fffu);
+#endif
+}
+
 // Several packs, indexed as one array.
 template <class T, int kCount, int kPacks>
 struct Packs {

@@ -57,7 +57,8 @@ inline uint32_t plan_prefetch_distance(int64_t rows, int64_t row_bytes, const St
 
 // Threads issue no loads while they reduce, and the rows that fit in registers are too few to keep
 // DRAM busy meanwhile. So the threads of row r also prefetch row r + distance, which a later block
-// will read, into L2. The program lists the candidates in each_prefetched_input(f).
+// will read, into L2. The program lists the candidates in each_prefetched_input(f), and
+// passes f the columns too of one that is narrower than the row.
 struct RowPrefetch {
   uint32_t distance;
   uint32_t inputs;  // bit i is set if the i-th candidate is prefetched
@@ -66,9 +67,9 @@ struct RowPrefetch {
   static RowPrefetch of(const Program& program, int64_t rows, int64_t width, const Stream& stream) {
     int64_t row_bytes = 0;
     uint32_t inputs = 0, bit = 1;
-    program.each_prefetched_input([&](const Operand& input) {
+    program.each_prefetched_input([&](const Operand& input, int64_t columns = 0) {
       if (input.has_own_dense_rows()) {
-        row_bytes += width * input.column_stride;
+        row_bytes += (columns ? columns : width) * input.column_stride;
         inputs |= bit;
       }
       bit *= 2;
@@ -80,8 +81,8 @@ struct RowPrefetch {
   DITFUSE_DEVICE void issue(const Program& program, uint32_t row, uint32_t rows, int width) const {
     if (row + distance >= rows || threadIdx.x != 0) return;
     uint32_t bit = 1;
-    program.each_prefetched_input([&](const Operand& input) {
-      if (inputs & bit) prefetch_columns_l2(input.row(row + distance), width);
+    program.each_prefetched_input([&](const Operand& input, int columns = 0) {
+      if (inputs & bit) prefetch_columns_l2(input.row(row + distance), columns ? columns : width);
       bit *= 2;
     });
   }

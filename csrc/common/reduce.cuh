@@ -1,6 +1,8 @@
 // Reductions across the CUDA threads that share a row.
 #pragma once
 
+#include <type_traits>
+
 #include "common/reduce.h"
 #include "common/threads.h"
 
@@ -9,12 +11,23 @@ namespace ditfuse {
 // Reduces over `threads` consecutive lanes, a power of two. The whole warp must call it.
 template <class Op>
 DITFUSE_DEVICE float warp_reduce(Op op, float value, int threads) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  // Magnitudes are ordered as their bits are, NaN last, and integers reduce in one instruction.
+  if (std::is_same_v<Op, Max> && threads == kWarpSize)
+    return __uint_as_float(__reduce_max_sync(0xffffffffu, __float_as_uint(value)));
+#endif
   DITFUSE_UNROLL
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
     const float other = __shfl_xor_sync(0xffffffffu, value, distance);
     if (distance < threads) value = op(value, other);
   }
   return value;
+}
+
+template <class Op>
+DITFUSE_DEVICE float reduce_eight(Op op, const float4* values) {
+  const auto four = [op](float4 v) { return op(op(v.x, v.y), op(v.z, v.w)); };
+  return op(four(values[0]), four(values[1]));
 }
 
 // Reduces over the blockDim.x threads of a row, which are either part of a warp or the whole block.
@@ -40,11 +53,10 @@ class RowReducer {
       reinterpret_cast<float*>(results)[slot] = lane == 0 ? value : Op::kIdentity;
     }
     __syncthreads();
-    const auto four = [op](float4 v) { return op(op(v.x, v.y), op(v.z, v.w)); };
-    float total = op(four(results[0]), four(results[1]));
+    float total = reduce_eight(op, results);
     DITFUSE_DO_NOT_UNROLL
     for (int quad = 2; quad * 4 < warps; quad += 2) {
-      total = op(total, op(four(results[quad]), four(results[quad + 1])));
+      total = op(total, reduce_eight(op, results + quad));
     }
     return total;
   }

@@ -17,9 +17,9 @@ struct Sum {
   }
 };
 
-// Propagates NaN, as torch.amax does.
+// For magnitudes, whose sign bit is clear. It propagates NaN, as torch.amax does.
 struct Max {
-  static constexpr float kIdentity = -INFINITY;
+  static constexpr float kIdentity = 0.0f;
 
   template <class A, class B>
   DITFUSE_HOST_DEVICE auto operator()(A a, B b) const {

@@ -104,10 +104,16 @@ class PackedTile : public TileShape<kCount, kPacks> {
   template <class U = T>
   DITFUSE_DEVICE LoadedAs<U> load(const Span& span) const {
     LoadedAs<U> result;
+    reload(span, result);
+    return result;
+  }
+
+  // The same into an earlier result, which saves clearing the columns past the row's end again.
+  template <class U>
+  DITFUSE_DEVICE void reload(const Span& span, Packs<U, kCount, kPacks>& result) const {
     this->each_address(span.data, sizeof(U), [&](int pack, const char* address) {
       result.packs[pack].template load<Caching::kDefault>(address);
     });
-    return result;
   }
 
   // The parameter's dtype is a run-time branch, which saves compiling a kernel for each mix of
@@ -155,6 +161,24 @@ class PackedTile : public TileShape<kCount, kPacks> {
       rounded.packs[pack] = Pack<T, kCount>::of(values.values + pack * kCount);
     }
     this->each([&](int i) { values[i] = rounded[i]; });
+  }
+
+  // Rounded first, 16-bit values can be compared two at a time.
+  DITFUSE_DEVICE float largest_rounded(DType, const typename Shape::Values& values) const {
+    if constexpr (sizeof(T) == 2) {
+      Pack<T, 2> largest;
+      DITFUSE_UNROLL
+      for (int pack = 0; pack < kPacks; ++pack) {
+        const auto rounded = Pack<T, kCount>::of(values.values + pack * kCount);
+        uint32_t word = largest.words[0];
+        DITFUSE_UNROLL
+        for (const uint32_t other : rounded.words) word = larger_magnitudes<T>(word, other);
+        if (this->holds(pack)) largest.words[0] = word;
+      }
+      return Max{}(fabsf(largest[0]), fabsf(largest[1]));
+    } else {
+      return round_largest(*this, DType::kFloat32, values);
+    }
   }
 
   // The row must be aligned to kCount bytes.
@@ -248,6 +272,10 @@ class ElementTile : public TileShape<1, kCount, kGroupSize> {
 
   DITFUSE_DEVICE void round(DType dtype, Floats<kCount>& values) const {
     round_values(*this, dtype, values);
+  }
+
+  DITFUSE_DEVICE float largest_rounded(DType dtype, const Floats<kCount>& values) const {
+    return round_largest(*this, dtype, values);
   }
 
   DITFUSE_DEVICE void store_fp8(char* row, const Floats<kCount>& values) const {

@@ -14,6 +14,7 @@
 //   store(span, values)      rounds and stores an activation
 //   store_gradient(span, values)  the same for a contiguous row that may be float32 instead
 //   round(dtype, values)     gives the values that storing them as an activation would leave
+//   largest_rounded(dtype, values)  the largest magnitude among those
 //   store_fp8(row, values)   rounds to FP8, and stores into a contiguous row
 //   update(span, f)          replaces contiguous float32 values by f(i, value); not in PackedTile
 //   prefetch_l1(span, n)     hints that load_parameter(span) comes later. A row may give
@@ -59,6 +60,14 @@ DITFUSE_HOST_DEVICE void round_values(const Tile& tile, DType dtype,
   with_float_type(dtype, [&](auto type) {
     tile.each([&](int i) { values[i] = to_float(from_float<decltype(type)>(values[i])); });
   });
+}
+
+// `largest_rounded`, for such a tile. Rounding keeps the order, so only the maximum is rounded.
+template <class Tile>
+DITFUSE_HOST_DEVICE float round_largest(const Tile& tile, DType dtype,
+                                        const typename Tile::Values& values) {
+  const auto fold = [&](int i, float partial) { return Max{}(partial, fabsf(values[i])); };
+  return round_to(dtype, static_cast<float>(tile.reduce(Max{}, fold)));
 }
 
 }  // namespace ditfuse

@@ -73,6 +73,10 @@ class CpuTile {
 
   void round(DType dtype, Values& values) const { round_values(*this, dtype, values); }
 
+  float largest_rounded(DType dtype, const Values& values) const {
+    return round_largest(*this, dtype, values);
+  }
+
   void store_fp8(char* row, const Values& values) const {
     char* __restrict const bytes = row + begin_;
     const float* const floats = values.data();

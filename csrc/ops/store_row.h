@@ -75,11 +75,10 @@ DITFUSE_HOST_DEVICE void store_row(const Fp8Rows::Row& to, Group& group, Sweep&&
   float largest = 0.0f;
   sweep([&](const auto& tile, auto& values) {
     finish(tile, values);
-    const auto fold = [&](int i, float partial) { return max(partial, fabsf(values[i])); };
-    largest = max(largest, static_cast<float>(tile.reduce(max, fold)));
+    largest = max(largest, tile.largest_rounded(rows.dtype, values));
+    if constexpr (Group::kRowInRegisters) tile.round(rows.dtype, values);
   });
-  // Rounding keeps the values' order, so their maximum can be rounded after it has been found.
-  largest = round_to(rows.dtype, group.reduce(max, largest));
+  largest = group.reduce(max, largest);
   // The division turns an infinity into NaN, so a row that is not finite is NaN throughout.
   const float scale = max(divide(largest, kFp8Max, 1.0f / kFp8Max), rows.min_scale);
   // With a tiny scale the remainders would underflow, so both sides of the division are magnified.
@@ -89,7 +88,7 @@ DITFUSE_HOST_DEVICE void store_row(const Fp8Rows::Row& to, Group& group, Sweep&&
   const float inverse = divide(1.0f, divisor, reciprocal(divisor));
   sweep([&](const auto& tile, auto& values) {
     if (!group.fits(rows.width)) finish(tile, values);
-    if constexpr (!Group::kRoundsRow) tile.round(rows.dtype, values);
+    if constexpr (!Group::kRowInRegisters && !Group::kRoundsRow) tile.round(rows.dtype, values);
     if (is_tiny) tile.each([&](int i) { values[i] *= kMagnifier; });
     tile.each([&](int i) { values[i] = divide(values[i], divisor, inverse); });
     tile.store_fp8(rows.data + int64_t{to.number} * rows.width, values);

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+from specs.fp8 import persistent_calls
 from specs.norm import plain_norm, row_calls, specialized_calls
 from support.call import DTYPES, Maker, assert_same_bits, launches
 from support.cases import each_dtype
@@ -56,6 +57,17 @@ def test_the_specialized_kernels_give_the_bits_of_the_general_ones(cuda, dtype, 
             trained = backward(call, names, cotangents)[names[0]]
             assert_same_bits(trained, backward(call, names[:1], cotangents)[names[0]])
         assert {name.split("/")[2] for name in ran} >= {"specialized", "frozen"}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_persistent_kernels_give_the_bits_of_the_others(cuda, dtype):
+    for call in persistent_calls(Maker(cuda, dtype)):
+        with launches() as ran:
+            results = call.function()
+        assert "/persistent/" in next(iter(ran))
+        for rows in (slice(300), slice(-300, None)):
+            alone = call.replace(x=call.first[:, rows]).function()
+            assert_same_bits([result[:, rows] for result in results], alone)
 
 
 def test_both_sides_of_every_plan_for_strided_columns(device):

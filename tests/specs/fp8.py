@@ -119,11 +119,24 @@ def norm_calls(make, width, rows=3):
         yield as_fp8(call)
 
 
+def persistent_calls(make):
+    """Enough rows for the CUDA kernels whose blocks stride through them, in two samples."""
+    if make.device == "cpu" or make.dtype == torch.float32:
+        return
+    elements = 10 * 2**20
+    values = make(elements)
+    for width in (1024, 1528, 5120):
+        x = values[: elements // width // 2 * width * 2].view(2, -1, width)[:, 1:]
+        yield as_fp8(norm.plain_norm(x, *make.fp32(2, 2, width).chunk(2, 1)))
+        yield as_fp8(norm.plain_norm(x, make(2, 1, width), make(width)))
+
+
 def variant_calls(make):
     per_vector = 16 // make.dtype.itemsize
     for width in (*(vectors * per_vector for vectors in norm.PACKED_VECTORS), *norm.DENSE_WIDTHS):
         yield from norm_calls(make, width)
         yield from activation_calls(make, width)
+    yield from persistent_calls(make)
     for width, seam in ((40, 8), (12288, 3072), (65, 8), (64, 3)):
         yield from activation_calls(make, width, seam)
     if make.dtype == torch.bfloat16:  # The remaining kernels are the same for every dtype.

@@ -51,8 +51,12 @@ bool launch_row_kernel(const Program& program, int threads, int shared_words,
   Block block{dim3(threads, rows)};
   block.shared_bytes = threads * rows * shared_words * sizeof(uint32_t);
   if (needs_opt_in(block) && resident_blocks(kernel, block) == 0) return false;
+  RowPrefetch prefetch = RowPrefetch::of(program, program.rows, program.width, stream);
+  // A block that loops along its row gains more from prefetching the rest of that row.
+  const bool loops = Group::kRoundsRow && program.width > threads * Group::Tile::kSize;
+  if (loops && prefetch.distance < program.rows) prefetch.distance = 0;
   launch(cuda_variant<Program, typename Group::Tile>, kernel, ceil_div(program.rows, rows), block,
-         stream, RowPrefetch::of(program, program.rows, program.width, stream), program);
+         stream, prefetch, program);
   return true;
 }
 

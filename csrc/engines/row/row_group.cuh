@@ -144,8 +144,12 @@ class RoundedRowGroup : public JoinedRowGroup<Tile> {
   static constexpr bool kRowInSharedMemory = true;
   static constexpr bool kRoundsRow = true;
 
-  DITFUSE_DEVICE RoundedRowGroup(int width, int seam)
-      : JoinedRowGroup<Tile>(width, seam), row_start_(threadIdx.y * width) {}
+  DITFUSE_DEVICE RoundedRowGroup(int width, int seam) : JoinedRowGroup<Tile>(width, seam) {
+    extern __shared__ float4 quads[];
+    row_ = static_cast<uint32_t>(__cvta_generic_to_shared(quads)) + threadIdx.y * width * kSize;
+    // Otherwise the compiler derives the address anew for every vector.
+    asm volatile("" : "+r"(row_));
+  }
 
   template <class F>
   DITFUSE_DEVICE void each_tile(int width, F&& f) const {
@@ -154,9 +158,11 @@ class RoundedRowGroup : public JoinedRowGroup<Tile> {
   }
 
   DITFUSE_DEVICE void save(const Tile& tile, const Values& values) const {
-    each_vector(tile, [&](int pack, float4& saved) {
+    each_vector(tile, [&](int pack, uint32_t address) {
       const auto rounded = Pack<typename Tile::Element, kCount>::of(values.values + pack * kCount);
-      saved = bit_cast<float4>(rounded);
+      const uint32_t* const words = rounded.words;
+      asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]),
+                   "r"(words[1]), "r"(words[2]), "r"(words[3]));
     });
   }
 
@@ -164,8 +170,11 @@ class RoundedRowGroup : public JoinedRowGroup<Tile> {
   DITFUSE_DEVICE bool restore(const Tile& tile, Values& values) const {
     if (!saved_) return false;
     typename Tile::Loaded loaded;
-    each_vector(tile, [&](int pack, float4 saved) {
-      memcpy(loaded.packs[pack].words, &saved, sizeof saved);
+    each_vector(tile, [&](int pack, uint32_t address) {
+      uint32_t* const words = loaded.packs[pack].words;
+      asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                   : "r"(address));
     });
     tile.each([&](int i) { values[i] = loaded[i]; });
     return true;
@@ -173,18 +182,18 @@ class RoundedRowGroup : public JoinedRowGroup<Tile> {
 
  private:
   static constexpr int kCount = Tile::kSize / Tile::kVectors;
+  static constexpr uint32_t kSize = sizeof(typename Tile::Element);
 
   template <class F>
   DITFUSE_DEVICE void each_vector(const Tile& tile, F&& f) const {
-    extern __shared__ float4 quads[];
     DITFUSE_UNROLL
     for (int pack = 0; pack < Tile::kVectors; ++pack) {
       const auto column = static_cast<uint32_t>(tile.column(pack * kCount));
-      if (tile.holds(pack)) f(pack, quads[(row_start_ + column) / kCount]);
+      if (tile.holds(pack)) f(pack, row_ + column * kSize);
     }
   }
 
-  uint32_t row_start_;
+  uint32_t row_;  // its address in shared memory
   mutable bool saved_ = false;
 };
 

@@ -1,4 +1,4 @@
-#include "ops/norm/specialized.cuh"
+#include "ops/norm/launch.cuh"
 
 namespace ditfuse {
 

@@ -132,7 +132,11 @@ struct SpecializedFusedNorm {
 
   template <class Group, class Sweep>
   DITFUSE_DEVICE void epilogue(Group& group, const Row& row, Sweep&& sweep) const {
-    const NormStats stats = compute_norm_stats(group, constants, layer_norm, sweep);
+    store(group, row, sweep, compute_norm_stats(group, constants, layer_norm, sweep));
+  }
+
+  template <class Group, class Sweep>
+  DITFUSE_DEVICE void store(Group& group, const Row& row, Sweep&& sweep, NormStats stats) const {
     store_row(row.y, group, sweep, [&](const Tile& tile, auto& h) {
       if constexpr (kResidual && !kStoresSumEarly<Output>)
         run_stages(tile, h, Store{row.residual_out});
@@ -159,19 +163,5 @@ struct SpecializedNorms {
   using Mixed = std::conditional_t<kHasMixed<Tile>,
                                    SpecializedFusedNorm<Output, kResidual, Tile, float>, void>;
 };
-
-template <class Output>
-void run_cuda(const RmsNorm<Output>& norm, const Stream& stream) {
-  launch_rows<SpecializedNorms<Output>::template Rms>(norm, stream);
-}
-
-template <bool kResidual, class Output>
-void launch_fused_norm(const FusedNorm<Output>& norm, const Stream& stream) {
-  if (norm.has_tables())
-    return launch_rows(FusedNormProgram<Output, kResidual, true>{norm}, stream);
-  using Specialized = SpecializedNorms<Output, kResidual>;
-  launch_rows<Specialized::template Alike, Specialized::template Mixed>(
-      FusedNormProgram<Output, kResidual, false>{norm}, stream);
-}
 
 }  // namespace ditfuse

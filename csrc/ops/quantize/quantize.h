@@ -39,9 +39,15 @@ struct QuantizeProgram : Quantize {
   static constexpr int kVectors = kGated ? 2 : 4;
   static constexpr int max_registers(int) { return 64; }
 
-  // A block loops along its row for so long that a prefetched row would be evicted before its end.
+  DITFUSE_NO_EXEC_CHECK
   template <class F>
-  DITFUSE_HOST_DEVICE void each_prefetched_input(F&&) const {}
+  DITFUSE_HOST_DEVICE void each_prefetched_input([[maybe_unused]] F&& f) const {
+    // With two inputs, a prefetch costs 3 to 15% on an H100.
+    if constexpr (!kGated) {
+      f(a, width - seam);
+      f(prefix, seam);
+    }
+  }
 
   DITFUSE_HOST_DEVICE Row locate(uint32_t r) const {
     return {prefix.row(r), a.row(r).from(-seam), kGated ? b.row(r).from(-seam) : Span{},
