@@ -196,7 +196,7 @@ def variant_calls(make):
     # blocks whose threads do not all have a channel or a position.
     for silu in (False, True):
         # On CUDA, the groups of the first four shapes are small enough for a block each.
-        small = ((2, 520, 77), (2, 36, 1, 6), (2, 160, 1100), (1, 12, 2301))
+        small = ((2, 520, 77), (2, 36, 1, 6), (2, 160, 1000), (1, 12, 2301))
         for shape in (*small, (2, 8, 65544), (2, 1040, 77), (1, 12, 9001)):
             x, (weight, bias) = make(*shape), make(2, shape[1])
             yield group_norm(x, 4, weight, bias, silu=silu)
