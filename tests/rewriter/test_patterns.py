@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import ditfuse
 from support import spellings
 from support.call import Maker
-from support.rewriting import operators_run, verify_rewritten
+from support.rewriting import operators_run, rewritten, verify_rewritten
 
 B, S, H, HEAD = 2, 11, 3, 16
 D = H * HEAD
@@ -296,3 +296,23 @@ def test_our_own_rmsnorm_takes_a_modulation(make):
         return MODULATE(ditfuse.rmsnorm(x, w), m, m)
 
     assert verify_rewritten(block, make(B, S, D), make(D), make(B, 1, D)) == {"norm": 1}
+
+
+@pytest.mark.parametrize("factor", [1.0, 2.0])
+def test_only_a_division_by_one_is_dropped(make, factor):
+    def block(x, update):
+        return norm(x + update / factor)
+
+    inputs = make(B, S, D), make(B, S, D)
+    assert verify_rewritten(block, *inputs) == {"residual_norm": 1}
+    assert ("aten::div" in operators_run(block, *inputs)) == (factor != 1)
+
+
+def test_a_quotient_that_is_returned_or_edited_stays_a_copy(make):
+    def block(x):
+        return norm(x), x / 1, (x / 1).flatten().zero_() + 1
+
+    x = make(B, S, D)
+    assert verify_rewritten(block, x)
+    with torch.no_grad():
+        assert rewritten(block)(x)[1].data_ptr() != x.data_ptr()

@@ -25,6 +25,7 @@ from ditfuse.integrations.rewriter.nodes import (
     first,
     holds,
     is_float,
+    is_number,
     is_tensor,
     name,
     rank,
@@ -66,6 +67,8 @@ def simplify(graph: Graph) -> None:
         graph.insert_before(node)
         if name(node) == "addcmul":
             _expand_addcmul(graph, node)
+        elif name(node) == "div":
+            _skip_division_by_one(graph, node)
         else:
             _narrow_before_views(graph, node)
     merge_duplicates(graph)
@@ -211,6 +214,20 @@ def _expand_addcmul(graph: Graph, node: Node) -> None:
         product = graph.call(operator.mul, *found[1:])
         product.meta[UNROUNDED] = True
         graph.replace(node, graph.call(operator.add, found[0], product))
+
+
+def _skip_division_by_one(graph: Graph, node: Node) -> None:
+    """diffusers' attention divides its result by a factor that is nearly always 1."""
+    if len(node.args) != 2 or node.kwargs or not (is_number(node.args[1]) and node.args[1] == 1):
+        return
+    x = first(node)
+    if not (is_float(node) and is_float(x)) or dtype(x) != dtype(node):
+        return
+    # The quotient is a new, dense tensor, which a write, a view or the caller could tell from x.
+    is_observed = graph.writers(node, x) or graph.is_output(node) or graph.changes_grad_mode
+    if not is_observed and _is_dense(x):
+        node.replace_all_uses_with(x)
+        graph.erase(node)
 
 
 def _narrow_before_views(graph: Graph, node: Node) -> None:
