@@ -4,6 +4,7 @@ import io
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import ditfuse
@@ -94,7 +95,9 @@ def _record_order(model, monkeypatch):
 
 @torch.no_grad()
 def test_a_replay_starts_before_the_check_and_is_discarded_if_stale(device, graphs, monkeypatch):
-    model, x = small(device, cuda_graphs=True), torch.randn(3, 8, device=device)
+    # The compiler's form of upsampling has an index, which the eager kernel does not.
+    model = small(device, lambda self, x, y: F.interpolate(y[None], 8)[0], cuda_graphs=True)
+    x = torch.randn(3, 8, device=device)
     before = [model(x) for _ in range(2)][-1]
     events = _record_order(model, monkeypatch)
     model.extra = lambda self, x, y: -y

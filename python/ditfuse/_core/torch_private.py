@@ -79,6 +79,17 @@ def dispatcher_entry(overload: Any) -> Any:
     return overload._op
 
 
+def run_composite(overload: Any, args: Any, kwargs: Any) -> Any:
+    """Runs the ops that a composite one is made of, or returns NotImplemented for any other.
+
+    `overload.decompose` would prefer the compiler's decompositions, which eager code never runs.
+    """
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key):
+        return NotImplemented
+    return overload._op_dk(key, *args, **kwargs)
+
+
 def below_autograd(op: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
         return op(*arguments)

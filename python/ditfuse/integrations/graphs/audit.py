@@ -12,7 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ditfuse._core.torch_private import TorchDispatchMode, inner_tensors, schema_of, tree_leaves
+from ditfuse._core.torch_private import (
+    TorchDispatchMode,
+    inner_tensors,
+    run_composite,
+    schema_of,
+    tree_leaves,
+)
 from ditfuse.integrations.graphs.refusal import NotCapturable
 
 aten = torch.ops.aten
@@ -69,7 +75,7 @@ class _Audit(TorchDispatchMode):
         kwargs = kwargs or {}
         # In inference mode, composite ops arrive whole, and would hide what they are made of.
         with self:
-            results = op.decompose(*args, **kwargs)
+            results = run_composite(op, args, kwargs)
         if results is not NotImplemented:
             return results
         inputs = list(_tensors((args, kwargs)))

@@ -2,10 +2,12 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from itertools import repeat
+from operator import is_not
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ditfuse._core.torch_private import tree_leaves, tree_map
 from ditfuse.integrations.graphs.audit import Findings, audit
@@ -39,6 +41,10 @@ def _is_same(a: Any, b: Any) -> bool:
     return (a.shape, a.dtype) == (b.shape, b.dtype) and bool(((a == b) | (a != a) & (b != b)).all())
 
 
+def _extents(storages: list[UntypedStorage]) -> list[int]:
+    return [*map(UntypedStorage.data_ptr, storages), *map(UntypedStorage.nbytes, storages)]
+
+
 def _audit(
     recorder: Recorder, step: Step, arguments: Arguments, tensors: Sequence[Tensor]
 ) -> Findings:
@@ -69,7 +75,7 @@ class CapturedStep:
         read, self._asserts_on_device = _audit(recorder, step, arguments, tensors)
         # A cache outside the model could free a table that the graph reads, so those are kept.
         self._tables = [storage for storage in read if storage.data_ptr() not in watched]
-        self._read = [(weakref.ref(s), s.data_ptr(), s.nbytes()) for s in read]
+        self._read, self._extents = list(map(weakref.ref, read)), _extents(read)
         static, inputs = _with_copies(arguments, tensors)
         self._inputs = [_memory(x) for x in inputs]
         try:
@@ -86,11 +92,10 @@ class CapturedStep:
 
         It writes only to its own memory, so it is enough that what it reads is still allocated.
         """
-        for reference, address, size in self._read:
-            storage = reference()
-            if storage is None or storage.data_ptr() != address or storage.nbytes() != size:
-                return False
-        return not self._asserts_on_device
+        storages: list[Any] = list(map(weakref.ref.__call__, self._read))
+        if self._asserts_on_device or not all(map(is_not, storages, repeat(None))):
+            return False
+        return _extents(storages) == self._extents
 
     def replay(self, tensors: Sequence[Tensor]) -> Any:
         """The results are copies, because the next replay of any graph may overwrite them."""
