@@ -187,9 +187,9 @@ def with_profiles(
 
 
 def is_accurate(modes: dict[str, Any]) -> bool:
-    differences = [mode["difference"] for mode in modes.values()]
-    bound = FP8_TOLERANCE * differences[1] if "bfloat16" in modes else TOLERANCE
-    return all(difference <= bound for difference in differences)
+    is_fp8 = "bfloat16" in modes and "eager" in modes
+    bound = FP8_TOLERANCE * modes["eager"]["difference"] if is_fp8 else TOLERANCE
+    return all(mode["difference"] <= bound for mode in modes.values())
 
 
 def print_table(report: dict[str, Any]) -> None:

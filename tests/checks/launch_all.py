@@ -29,7 +29,8 @@ with launches() as ran:
             result.cpu()
     for call in prefetching_calls("cuda"):
         results = call.function()
-        backward(call, native_operands(call)[:1], results)
+        if call.op in GRADIENTS:
+            backward(call, native_operands(call)[:1], results)
 missed = sorted(n for n in _C.launch_counts() if n.startswith("cuda") and n not in ran)
 print(f"{ran.total()} launches of {len(ran)} variants; missed: {missed}")
 sys.exit(bool(missed))

@@ -9,7 +9,7 @@ from specs.activation import activation_calls
 from specs.norm import row_calls, specialized_calls
 from specs.residual import gate_add_calls
 from specs.rope import rope
-from support.call import DTYPES, Maker
+from support.call import DTYPES, Call, Maker
 from support.cases import FAMILIES
 
 # The CPU has no launch plans. Its tiles are 512 columns long, or 6144 for the norms.
@@ -36,6 +36,10 @@ def prefetching_calls(device):
     for width in (1152, 1535, 8705):
         yield from row_calls(make, width, rows=elements // width // 2)
     yield from specialized_calls(make, 1152, rows=elements // 1152 // 2)
+    for width, seam in ((1536, 0), (8960, 0), (12288, 3072), (1535, 0)):
+        rows = elements // width
+        prefix = make(rows, seam) if seam else None
+        yield Call("fp8_gelu", x=make(rows, width), prefix=prefix)
     heads, size = 12, 72
     tokens = elements // (heads * size)
     turns = torch.view_as_complex(make.fp32(tokens, size // 2, 2))
