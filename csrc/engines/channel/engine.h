@@ -13,9 +13,8 @@
 //   operator()(coefficients, inputs)   one element of the output, from one element of each input
 // A reduction also supplies
 //   partials                           where the results go
-//   add(partial, count, coefficients, inputs)  (static) adds an array of inputs to a partial result
-//   that
-//                                      covers `count` elements. It starts as two zeros.
+//   add(partial, count, coefficients, inputs)  adds an array of inputs to a partial result that
+//                                      covers `count` elements and starts as two zeros; static
 //   merge(a, count_a, b, count_b)      combines two partial results, neither of them empty
 //
 // A Combiner is the second launch. A group of threads works on each item. It supplies
