@@ -52,7 +52,11 @@ class _Placed:
 
 
 def _own_values(model: nn.Module) -> list[Any]:
-    return [type(model), *(v for name, v in vars(model).items() if name not in _AROUND_FORWARD)]
+    own = (value for name, value in vars(model).items() if name not in _AROUND_FORWARD)
+    # Of nn.Module only the way to a call counts. Dynamo patches other parts when it is first used,
+    # which a pipeline's VAE makes it do after the denoiser has been captured.
+    inherited = (value for name, value in vars(nn.Module).items() if "call" in name)
+    return [type(model), nn.Module.__getattr__, *inherited, *own]
 
 
 class Snapshot:
@@ -113,6 +117,6 @@ class Snapshot:
                     pending += vars(value).values()
                 # Libraries also change a model by patching its class.
                 for cls in type(value).__mro__[:-1]:
-                    if id(cls) not in seen:
+                    if id(cls) not in seen and cls is not nn.Module:
                         seen.add(id(cls))
                         self._filled.append(vars(cls).values())
