@@ -69,6 +69,15 @@ struct Operand {
 
   DITFUSE_HOST_DEVICE Span row(uint32_t r) const { return first_row().offset(offset(r)); }
 
+  // The same `rows` rows, from the last to the first.
+  Operand reversed(int64_t rows) const {
+    Operand result = *this;
+    result.data += offset(static_cast<uint32_t>(rows - 1));
+    result.row_stride = -row_stride;
+    for (OuterStride& outer : result.outer_strides) outer.bytes = -outer.bytes;
+    return result;
+  }
+
   // Whether aligned vector instructions can move `count` consecutive columns.
   bool is_vectorizable(int count) const {
     const int size = info(dtype).size;

@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from specs.fp8 import persistent_calls
-from specs.norm import plain_norm, row_calls, specialized_calls
+from specs import fp8
+from specs.norm import persistent_calls, plain_norm, row_calls, specialized_calls, weighted_calls
 from support.call import DTYPES, Maker, assert_same_bits, launches
 from support.cases import each_dtype
 from support.gradients import backward, cotangents_for, native_operands
@@ -43,7 +43,7 @@ def test_the_specialized_kernels_give_the_bits_of_the_general_ones(cuda, dtype, 
         if call.op == "rmsnorm":
             general = plain_norm(call.first, None, None, "rms", call.tensors["weight"], eps=1e-6)
         else:
-            general = call.replace(weight=torch.ones(width, dtype=dtype, device=cuda))
+            general = call.replace(weight=torch.ones(width, device=cuda))
         with launches() as specialized:
             results = call.function()
         with launches() as generally:
@@ -60,14 +60,39 @@ def test_the_specialized_kernels_give_the_bits_of_the_general_ones(cuda, dtype, 
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("width", [40, 1152, 2048, 3840, 5120])
+def test_the_weighted_kernels_give_the_bits_of_the_general_ones(cuda, dtype, width):
+    calls = list(weighted_calls(Maker(cuda, dtype), width, rows=70))
+    for call in (*calls, *map(fp8.as_fp8, calls)):
+        with launches() as specialized:
+            results = call.function()
+        with launches() as generally:
+            assert_same_bits(
+                results, call.replace(weight=call.tensors["weight"].float()).function()
+            )
+        assert "/weighted/" in next(iter(specialized)) and "/weighted/" not in next(iter(generally))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_the_persistent_kernels_give_the_bits_of_the_others(cuda, dtype):
-    for call in persistent_calls(Maker(cuda, dtype)):
+    make = Maker(cuda, dtype)
+    for call in (*persistent_calls(make), *fp8.persistent_calls(make)):
         with launches() as ran:
             results = call.function()
         assert "/persistent/" in next(iter(ran))
         for rows in (slice(300), slice(-300, None)):
             alone = call.replace(x=call.first[:, rows]).function()
             assert_same_bits([result[:, rows] for result in results], alone)
+
+
+def test_blocks_that_take_short_runs_of_rows_give_the_same_bits_in_place(cuda):
+    make = Maker(cuda)
+    x, modulation = make(3, 12001, 1160)[..., 8:], make.fp32(3, 2, 1152).chunk(2, 1)
+    expected = [plain_norm(part, *modulation).function()[0] for part in x.split(1000, 1)]
+    with launches() as ran:
+        plain_norm(x, *modulation).function([x])
+    assert "/persistent/" in next(iter(ran))
+    assert_same_bits(x, torch.cat(expected, 1))
 
 
 def test_both_sides_of_every_plan_for_strided_columns(device):

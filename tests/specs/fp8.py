@@ -115,20 +115,12 @@ def activation_calls(make, width, seam=0, rows=3):
 
 
 def norm_calls(make, width, rows=3):
-    for call in (*norm.row_calls(make, width, rows), *norm.specialized_calls(make, width, rows)):
-        yield as_fp8(call)
+    for calls in (norm.row_calls, norm.specialized_calls, norm.weighted_calls):
+        yield from map(as_fp8, calls(make, width, rows))
 
 
 def persistent_calls(make):
-    """Enough rows for the CUDA kernels whose blocks stride through them, in two samples."""
-    if make.device == "cpu" or make.dtype == torch.float32:
-        return
-    elements = 10 * 2**20
-    values = make(elements)
-    for width in (1024, 1528, 5120):
-        x = values[: elements // width // 2 * width * 2].view(2, -1, width)[:, 1:]
-        yield as_fp8(norm.plain_norm(x, *make.fp32(2, 2, width).chunk(2, 1)))
-        yield as_fp8(norm.plain_norm(x, make(2, 1, width), make(width)))
+    return map(as_fp8, norm.persistent_calls(make, (torch.float32, make.dtype), (1024, 1528, 5120)))
 
 
 def variant_calls(make):

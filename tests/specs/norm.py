@@ -1,5 +1,6 @@
 """RMSNorm, and the norm with modulation, alone or after a gated residual."""
 
+import itertools
 import math
 
 import torch
@@ -210,12 +211,32 @@ def specialized_calls(make, width, rows=3):
     yield gated_norm(make(2, rows, width), x, *wide)
 
 
+def weighted_calls(make, width, rows=3):
+    """The forms of the specialized kernel for a weight and a scale. The second is a sandwich."""
+    x, scale, weight = make(2, rows, width), make(2, 1, width), make(width)
+    yield plain_norm(x, scale, None, "rms", weight)
+    yield plain_norm(x, scale, make(2, rows, width), "rms", weight, scale_table=make.fp32(1))
+    yield plain_norm(x, make(2, rows, width), make(width), "layer", weight)
+
+
+def persistent_calls(make, parameter_dtypes=(torch.float32,), widths=(1024, 1528)):
+    """Enough rows for the CUDA kernels whose blocks stride through them, in two samples."""
+    if make.device == "cpu" or make.dtype == torch.float32:
+        return
+    elements = 10 * 2**20
+    values = make(elements)
+    for width, dtype in itertools.product(widths, parameter_dtypes):
+        x = values[: elements // width // 2 * width * 2].view(2, -1, width)[:, 1:]
+        yield plain_norm(x, make.fp32(2, 2, width).to(dtype)[:, 1:], make.fp32(width).to(dtype))
+
+
 def specialized_backward_calls(make, width, rows=3):
-    """The specialized backward kernels also take mixed dtypes, scalars, or a weight."""
+    """The specialized backward kernels also take mixed dtypes, scalars, a weight or an index."""
     yield from specialized_calls(make, width, rows)
     x, affine = make(2, rows, width), {"weight": make.fp32(width), "bias": make(width)}
     yield plain_norm(x, make.fp32(2, 1, width), make(1), "rms")
     yield plain_norm(x, **affine)
+    yield plain_norm(x, *make(2, 2, 2 * width).chunk(2, -1), index=make.integers(2, 2, rows))
     yield gated_norm(make(2, rows, width), x, make(2, 1, 1), make.fp32(width), make.fp32(width))
     yield gated_norm(make(2, rows, width), x, make.fp32(width), **affine)
 
@@ -225,6 +246,7 @@ def indexed_calls(make, width, choices, tokens):
     x, index = make(2, tokens, width), make.integers(choices, 2, tokens)
     shared, own = make(choices, width), make.fp32(2, choices, width)
     yield plain_norm(x, shared, make(1, choices, 1), weight=make(width), index=index)
+    yield plain_norm(x, own, shared, index=index)
     options = {"scale_table": make.fp32(width), "index": index[0].long()}
     yield gated_norm(make(2, tokens, width), x, shared, own, make(2, choices, width), **options)
     yield gate_add(make(2, tokens, width), x, own, gate_table=make(width), index=index)
@@ -242,9 +264,14 @@ def variant_calls(make):
     for vectors in PACKED_VECTORS:
         yield from row_calls(make, vectors * per_vector)
         yield from specialized_backward_calls(make, vectors * per_vector)
+        yield from weighted_calls(make, vectors * per_vector)
+    yield from persistent_calls(make)
     # With this many rows, the thread groups of a backward block combine their partial sums.
     for vectors in (5, 128):
         yield from specialized_calls(make, vectors * per_vector, rows=1024 // vectors + 56)
+    # With up to four choices, each of those groups sums every choice in turn.
+    for width, choices in ((40, 2), (1024, 3)):
+        yield from indexed_calls(make, width, choices, tokens=300)
     # With more than 32 choices, the backward sorts the rows by their index.
     for width in (64, 65):
         yield from indexed_calls(make, width, choices=33, tokens=70)

@@ -52,6 +52,10 @@ def prefetching_calls(device):
         q, k = make(tokens, heads, size), make(tokens, heads, size)
         yield rope(q, k, make(heads * size), make(heads * size), *tables)
         yield rope(q, k, None, None, *tables, norm_type=None, interleaved=False)
+    # Samples that share their tables take turns.
+    samples = (x[-(tokens // 3 * 3) :].unflatten(0, (3, -1)) for x in (q, k))
+    tables = make.fp32(2, 1, tokens // 3, heads, size)
+    yield rope(*samples, make(heads * size), make(heads * size), *tables)
     yield rope(q, k[: tokens // 2, :5], make(size), make(size))
 
 

@@ -3,6 +3,7 @@
 
 #include "common/launch.cuh"
 #include "common/prefetch.cuh"
+#include "common/registers.h"
 #include "engines/backward/plan.h"
 #include "engines/backward/reduce_partials.h"
 #include "engines/backward/row_group.cuh"
@@ -32,7 +33,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 
 // With nothing to sum, a group takes a single row as in a forward, and needs fewer registers.
 template <class Program, class Group, int kRegisters>
-__global__ void __maxnreg__(kRegisters)
+__global__ void __maxnreg__(register_cap(kRegisters, kMaxBackwardThreads))
     frozen_kernel(Overlap overlap, RowPrefetch prefetch, uint32_t rows, int width,
                   const __grid_constant__ Program program) {
   const uint32_t row = blockIdx.x * blockDim.y + threadIdx.y;
@@ -69,12 +70,13 @@ bool launch_pass(const Program& program, const PlannedPass& planned, int threads
   block.shared_bytes = pass.sum_count * threads * per_block * Accumulators::kSharedBytesPerThread;
   const int64_t resident = resident_blocks(kernel, block);
   if (resident == 0) return false;
-  pass.split_for(resident * per_block,
-                 std::is_same_v<Accumulators, ScratchAccumulators> ? 1 : per_block);
+  constexpr bool kInSharedMemory = !std::is_same_v<Accumulators, ScratchAccumulators>;
+  pass.split_for(resident * per_block, kInSharedMemory ? per_block : 1,
+                 kInSharedMemory && Program::kTakesTurns);
   const int64_t groups = count_groups<Accumulators>(pass);
   launch(cuda_variant<Program, typename Group::Tile>, kernel, ceil_div(groups, per_block), block,
          stream, program, pass, static_cast<uint32_t>(groups));
-  run_cuda(planned.reduce, pass.schedule.items() / (pass.reduces_in_block ? per_block : 1), stream);
+  run_cuda(planned.reduce, pass.partial_rows(per_block), stream);
   return true;
 }
 

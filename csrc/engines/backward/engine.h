@@ -4,6 +4,7 @@
 // A Program supplies
 //   name(), dtype(), packable(count)  as for the row engine
 //   choice(row), kTakesIndex          the index's value for a row; always 0 unless kTakesIndex
+//   kTakesTurns                       whether a group may take several items; see RowSchedule
 //   backward_row(group, sink, row, choice, with_next)
 //                                     does one row, and hands its contributions to the sink.
 //                                     with_next(f) calls f(row) for the group's next row, if it has
@@ -195,7 +196,7 @@ int64_t count_groups(const Pass& pass) {
   const int64_t items = pass.schedule.items();
   return std::is_same_v<Accumulators, ScratchAccumulators> && pass.unsplit
              ? std::min(items, pass.scratch_rows)
-             : items;
+             : items / pass.schedule.turns;
 }
 
 // All the work of row group `number` out of `groups`.
@@ -205,6 +206,14 @@ DITFUSE_HOST_DEVICE void process_items(const Program& program, const Pass& pass,
   if constexpr (std::is_same_v<Accumulators, ScratchAccumulators>) {
     for (uint32_t item = number; item < pass.schedule.items(); item += groups) {
       process_item(program, pass, group, ScratchAccumulators(number), item);
+    }
+  } else if constexpr (Program::kTakesTurns) {
+    const RowSchedule& schedule = pass.schedule;
+    DITFUSE_DO_NOT_UNROLL
+    for (uint32_t turn = 0; turn < schedule.turns; ++turn) {
+      // Another group may still be reading this one's sums of the previous turn.
+      if (turn > 0) Accumulators{}.wait_for_block(pass);
+      process_item(program, pass, group, Accumulators{}, schedule.item_of(number, turn));
     }
   } else {
     process_item(program, pass, group, Accumulators{}, number);

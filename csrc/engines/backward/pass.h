@@ -35,6 +35,9 @@ struct RowSchedule {
   uint32_t length = 1;  // rows in a segment
   uint32_t choices = 1;
   uint32_t chunks = 1;
+  // How many items a row group takes: 1, or the same chunk of every choice. The choices' shares of
+  // a chunk may differ widely, but all chunks have equally many rows.
+  uint32_t turns = 1;
   bool indexed = false;
   Divisor by_choices = Divisor::of(1);
   Divisor by_chunks = Divisor::of(1);
@@ -65,6 +68,10 @@ struct RowSchedule {
   }
   DITFUSE_HOST_DEVICE uint32_t chunk_of(uint32_t item) const {
     return item - key_of(item) * chunks;
+  }
+
+  DITFUSE_HOST_DEVICE uint32_t item_of(uint32_t group, uint32_t turn) const {
+    return group + (by_chunks.divide(group) * (turns - 1) + turn) * chunks;
   }
 
   // With fewer than four rows in a chunk, writing its partial sums would cost more than its rows.
@@ -120,18 +127,31 @@ struct Pass {
 
   // Chooses the chunk count that gives about one item to each of the `groups` row groups that the
   // device runs at once.
-  void split_for(int64_t groups, int groups_per_block = 1) {
+  void split_for(int64_t groups, int groups_per_block = 1, bool takes_turns = false) {
     if (unsplit) return;
-    if (sum_count > 0) groups = std::min(groups, scratch_rows);
-    const int64_t even = groups / (int64_t{schedule.segments} * schedule.choices);
+    const int64_t keys = int64_t{schedule.segments} * schedule.choices;
     const int64_t most = sum_count > 0 ? schedule.max_chunks() : schedule.length;
-    schedule.chunks = static_cast<uint32_t>(std::clamp<int64_t>(even, 1, most));
-    // A block can add up its groups' sums only if they all have the same key, so the chunk count
-    // must be a multiple of the groups in a block. Round it down if that loses at most an eighth.
-    const uint32_t left_over = schedule.chunks % groups_per_block;
-    reduces_in_block = sum_count > 0 && groups_per_block > 1 && left_over * 8 <= schedule.chunks;
-    if (reduces_in_block) schedule.chunks -= left_over;
+    const auto split = [&](int64_t items) {
+      schedule.chunks = static_cast<uint32_t>(std::clamp<int64_t>(items / keys, 1, most));
+      // A block can add up its groups' sums only if they all have the same key, so the chunk count
+      // must be a multiple of the groups in a block. Round it down if that loses at most an eighth.
+      const uint32_t left_over = schedule.chunks % groups_per_block;
+      reduces_in_block = sum_count > 0 && groups_per_block > 1 && left_over * 8 <= schedule.chunks;
+      if (reduces_in_block) schedule.chunks -= left_over;
+    };
+    // Each turn writes a partial row, so many choices would cost more than their imbalance does.
+    constexpr uint32_t kMaxTurns = 4;
+    schedule.turns = takes_turns && schedule.choices <= kMaxTurns ? schedule.choices : 1;
+    split(groups * schedule.turns);
+    if (sum_count > 0 && partial_rows(groups_per_block) > scratch_rows) {
+      schedule.turns = 1;
+      split(std::min(groups, scratch_rows));
+    }
     schedule.by_chunks = Divisor::of(schedule.chunks);
+  }
+
+  int64_t partial_rows(int groups_per_block) const {
+    return schedule.items() / (reduces_in_block ? groups_per_block : 1);
   }
 };
 

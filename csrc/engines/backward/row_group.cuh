@@ -133,7 +133,7 @@ class SharedAccumulators {
       if (sum.position % blockDim.y != threadIdx.y) return;
       merge(sum);
     }
-    write(pass.reduces_in_block ? blockIdx.x : item);
+    write(pass.reduces_in_block ? item / blockDim.y : item);
   }
 
  private:

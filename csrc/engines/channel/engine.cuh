@@ -5,6 +5,7 @@
 
 #include "common/launch.cuh"
 #include "common/pack.cuh"
+#include "common/registers.h"
 #include "engines/channel/engine.h"
 
 namespace ditfuse {
@@ -122,13 +123,12 @@ DITFUSE_DEVICE void map_steps(const Program& program, const ChannelThread<Progra
   }
 }
 
-template <class Program, class Lanes>
+template <int kUnroll = kChannelUnroll, class Program, class Lanes>
 DITFUSE_DEVICE void map_all_steps(const Program& program,
                                   const ChannelThread<Program, Lanes>& thread) {
   int left = thread.steps;
   DITFUSE_DO_NOT_UNROLL
-  for (; left >= kChannelUnroll; left -= kChannelUnroll)
-    map_steps<kChannelUnroll>(program, thread, left - kChannelUnroll);
+  for (; left >= kUnroll; left -= kUnroll) map_steps<kUnroll>(program, thread, left - kUnroll);
   DITFUSE_DO_NOT_UNROLL
   for (; left > 0; --left) map_steps<1>(program, thread, left - 1);
 }
@@ -142,7 +142,9 @@ __global__ void __launch_bounds__(kChannelBlockThreads, Program::kBlocksPerSm)
                                        {threadIdx.x, threadIdx.y});
   wait_for_previous_kernel(overlap);
   thread.load_coefficients(program);
-  map_all_steps(program, thread);
+  // The launch bounds leave no spare registers, so a kernel that would need some loads less at
+  // once.
+  map_all_steps<(kSpareRegisters > 0 ? kChannelUnroll - 1 : kChannelUnroll)>(program, thread);
 }
 
 template <int kCount, class Program, class Lanes>

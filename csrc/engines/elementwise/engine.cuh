@@ -10,6 +10,7 @@
 #include <algorithm>
 
 #include "common/launch.cuh"
+#include "common/registers.h"
 #include "common/tile.cuh"
 #include "engines/elementwise/plan.h"
 
@@ -20,8 +21,10 @@ struct ElementwiseGrid {
   uint32_t segments;
 };
 
+// Left to itself, the compiler makes an unpacked kernel spill on sm_120. A 0 asks for no minimum.
 template <class Program, class Tile>
-__global__ void __launch_bounds__(kMaxSegmentThreads)
+__global__ void __launch_bounds__(kMaxSegmentThreads,
+                                  kSpareRegisters > 0 && Tile::kSize == kUnpackedElements ? 3 : 0)
     elementwise_kernel(Overlap overlap, const __grid_constant__ Program program,
                        ElementwiseGrid grid) {
   const uint32_t row_block = grid.by_segments.divide(blockIdx.x);

@@ -5,6 +5,7 @@
 
 #include "common/launch.cuh"
 #include "common/prefetch.cuh"
+#include "common/registers.h"
 #include "engines/row/engine.h"
 #include "engines/row/plan.h"
 #include "engines/row/row_group.cuh"
@@ -22,8 +23,8 @@ DITFUSE_DEVICE Group make_group([[maybe_unused]] const Program& program, int wid
 
 // Registers are capped because the compiler would otherwise use so many that too few rows fit on an
 // SM to keep memory busy.
-template <class Program, class Group, int kRegisters>
-__global__ void __maxnreg__(kRegisters)
+template <class Program, class Group, int kRegisters, int kMaxThreads>
+__global__ void __maxnreg__(register_cap(kRegisters, kMaxThreads))
     row_kernel(Overlap overlap, RowPrefetch prefetch, const __grid_constant__ Program program) {
   const uint32_t number = blockIdx.x * blockDim.y + threadIdx.y;
   const bool has_row = number < program.rows;
@@ -36,17 +37,12 @@ __global__ void __maxnreg__(kRegisters)
   finish_l1_prefetches();
 }
 
-// Lowers `wanted` until a block of `max_threads` fits on an SM. Registers are allocated in eights.
-constexpr int limit_registers(int wanted, int max_threads) {
-  return std::min({wanted, kRegistersPerSm / max_threads / 8 * 8, 255});
-}
-
 // Returns false, without launching, if the group keeps its row in shared memory and the card has
 // too little. `shared_words` is for one thread.
-template <class Group, int kRegisters, class Program>
+template <class Group, int kRegisters, int kMaxThreads, class Program>
 bool launch_row_kernel(const Program& program, int threads, int shared_words,
                        const Stream& stream) {
-  const auto kernel = row_kernel<Program, Group, kRegisters>;
+  const auto kernel = row_kernel<Program, Group, kRegisters, kMaxThreads>;
   const int rows = rows_per_block(threads);
   Block block{dim3(threads, rows)};
   block.shared_bytes = threads * rows * shared_words * sizeof(uint32_t);
@@ -60,9 +56,12 @@ bool launch_row_kernel(const Program& program, int threads, int shared_words,
   return true;
 }
 
+template <class Tile>
+inline constexpr int kPackedThreads = max_threads_per_row(Tile::kVectors, Tile::kSize);
+
 template <class Program, class Tile>
-inline constexpr int kPackedRegisters = limit_registers(
-    Program::max_registers(Tile::kVectors), max_threads_per_row(Tile::kVectors, Tile::kSize));
+inline constexpr int kPackedRegisters =
+    limit_registers(Program::max_registers(Tile::kVectors), kPackedThreads<Tile>);
 
 template <class Program>
 void launch_unpacked_rows(const Program& program, const RowPlan& plan, const Stream& stream) {
@@ -70,12 +69,12 @@ void launch_unpacked_rows(const Program& program, const RowPlan& plan, const Str
   // with four vectors.
   constexpr int kWanted = Program::max_registers(4);
   const auto launch_in_registers = [&](auto elements) {
-    constexpr int kRegisters = limit_registers(kWanted, kMaxDenseThreads);
     using Wide = RegisterRowGroup<ElementTile<elements, kWarpSize>>;
     using Narrow = RegisterRowGroup<ElementTile<elements, kNarrowGroupSize>>;
-    return plan.group_size == kWarpSize
-               ? launch_row_kernel<Wide, kRegisters>(program, plan.threads_per_row, 0, stream)
-               : launch_row_kernel<Narrow, kRegisters>(program, plan.threads_per_row, 0, stream);
+    return plan.group_size == kWarpSize ? launch_row_kernel<Wide, kWanted, kMaxDenseThreads>(
+                                              program, plan.threads_per_row, 0, stream)
+                                        : launch_row_kernel<Narrow, kWanted, kMaxDenseThreads>(
+                                              program, plan.threads_per_row, 0, stream);
   };
   const auto launch_dense = [&] {
     if (plan.elements_per_thread == kFewerDenseElements)
@@ -83,14 +82,14 @@ void launch_unpacked_rows(const Program& program, const RowPlan& plan, const Str
     const int iterations =
         static_cast<int>(ceil_div(program.width, plan.threads_per_row * kDenseElements));
     if (iterations == 1) return launch_in_registers(std::integral_constant<int, kDenseElements>{});
-    return launch_row_kernel<SharedMemoryRowGroup<kDenseElements>,
-                             limit_registers(kWanted * 3 / 2, kMaxSharedMemoryThreads)>(
-        program, plan.threads_per_row, iterations * kDenseElements, stream);
+    return launch_row_kernel<SharedMemoryRowGroup<kDenseElements>, kWanted * 3 / 2,
+                             kMaxSharedMemoryThreads>(program, plan.threads_per_row,
+                                                      iterations * kDenseElements, stream);
   };
   if (plan.group_size != 0 && launch_dense()) return;
-  launch_row_kernel<LoopingRowGroup<ElementTile<kLoopingElements>>,
-                    limit_registers(2 * kWanted, kMaxLoopingThreads)>(
-      program, plan_looping(program.width).threads_per_row, 0, stream);
+  launch_row_kernel<LoopingRowGroup<ElementTile<kLoopingElements>>, 2 * kWanted,
+                    kMaxLoopingThreads>(program, plan_looping(program.width).threads_per_row, 0,
+                                        stream);
 }
 
 // The entry point for a program that has a seam, and that rounds the values of its prologue to the
@@ -106,9 +105,8 @@ void launch_rounded_rows(const Program& program, const Stream& stream) {
     const int words = static_cast<int>(ceil_div(program.width * size, threads * sizeof(uint32_t)));
     with_packed_tile<kVectors>(dtype, kVectors, [&](auto* tile) {
       using Group = RoundedRowGroup<std::remove_pointer_t<decltype(tile)>>;
-      constexpr int kRegisters =
-          limit_registers(Program::max_registers(kVectors), kMaxRoundedThreads);
-      launched = launch_row_kernel<Group, kRegisters>(program, threads, words, stream);
+      launched = launch_row_kernel<Group, Program::max_registers(kVectors), kMaxRoundedThreads>(
+          program, threads, words, stream);
     });
   }
   if (launched) return;
@@ -116,9 +114,9 @@ void launch_rounded_rows(const Program& program, const Stream& stream) {
     return launch_unpacked_rows(program, plan_row(program.width, size, false, program.packable(1)),
                                 stream);
   }
-  launch_row_kernel<JoinedRowGroup<JoinedTile<kLoopingElements>>,
-                    limit_registers(2 * Program::max_registers(4), kMaxLoopingThreads)>(
-      program, plan_looping(program.width).threads_per_row, 0, stream);
+  launch_row_kernel<JoinedRowGroup<JoinedTile<kLoopingElements>>, 2 * Program::max_registers(4),
+                    kMaxLoopingThreads>(program, plan_looping(program.width).threads_per_row, 0,
+                                        stream);
 }
 
 // Returns false, without launching, if Specialized cannot take this call. It is void where the op
@@ -130,15 +128,17 @@ bool launch_specialized_rows([[maybe_unused]] const Program& program, [[maybe_un
     return false;
   } else {
     constexpr int kRegisters = kPackedRegisters<Specialized, Tile>;
+    // The largest blocks are left to the general program, because they allow no spare registers.
+    constexpr int kMaxThreads = std::min(kPackedThreads<Tile>, kMaxSpecializedThreads);
     // A specialized program uses more registers. Take it only if an SM still holds as many rows as
     // with the general program, or at least kEnoughRowsPerSm.
     const auto rows_per_sm = [&](int max_registers) {
       return std::min(kRegistersPerSm / (threads * max_registers), Specialized::kEnoughRowsPerSm);
     };
-    return Specialized::can_implement(program) &&
+    return threads <= kMaxThreads && Specialized::can_implement(program) &&
            rows_per_sm(kRegisters) >= rows_per_sm(kPackedRegisters<Program, Tile>) &&
-           launch_row_kernel<RegisterRowGroup<Tile>, kRegisters>(Specialized(program), threads, 0,
-                                                                 stream);
+           launch_row_kernel<RegisterRowGroup<Tile>, kRegisters, kMaxThreads>(Specialized(program),
+                                                                              threads, 0, stream);
   }
 }
 
@@ -157,8 +157,9 @@ void launch_rows(const Program& program, const Stream& stream) {
     if ((launch_specialized_rows<Specialized<Tile>, Tile>(program, plan.threads_per_row, stream) ||
          ...))
       return;
-    launch_row_kernel<RegisterRowGroup<Tile>, kPackedRegisters<Program, Tile>>(
-        program, plan.threads_per_row, Tile::kPrefetchWords, stream);
+    launch_row_kernel<RegisterRowGroup<Tile>, kPackedRegisters<Program, Tile>,
+                      kPackedThreads<Tile>>(program, plan.threads_per_row, Tile::kPrefetchWords,
+                                            stream);
   });
 }
 

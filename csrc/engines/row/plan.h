@@ -6,10 +6,9 @@
 
 namespace ditfuse {
 
-inline constexpr int kRegistersPerSm = 65536;
-
 // Packed: the row is held in registers, as 16-byte vectors.
 inline constexpr int kMaxPackedWidth = 16384;
+inline constexpr int kMaxSpecializedThreads = 896;
 
 // Dense: the row is contiguous, but unaligned or too wide to pack, and is held as single elements.
 inline constexpr int kDenseElements = 16;  // a thread

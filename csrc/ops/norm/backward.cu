@@ -4,7 +4,8 @@ namespace ditfuse {
 
 void run_cuda(const Backward<NormBackward>& job, const Stream& stream) {
   if (job.op.residual.present()) return run_cuda_with_residual(job, stream);
-  launch_backward<SpecializedNormBackward<false>>(NormBackwardProgram<false>{job.op}, job, stream);
+  launch_backward<SpecializedNormBackward<false>, SpecializedNormBackward<false, false, true>>(
+      NormBackwardProgram<false>{job.op}, job, stream);
 }
 
 }  // namespace ditfuse

@@ -13,14 +13,17 @@ void run_cuda(const RmsNorm<Output>& norm, const Stream& stream) {
 
 template <bool kResidual, class Output>
 void launch_fused_norm(const FusedNorm<Output>& norm, const Stream& stream) {
-  if (norm.has_tables())
-    return launch_rows(FusedNormProgram<Output, kResidual, true>{norm}, stream);
-  if constexpr (kIsFp8<Output> && !kResidual) {
+  using Specialized = SpecializedNorms<Output, kResidual>;
+  if (norm.has_tables()) {
+    return launch_rows<Specialized::template Weighted>(
+        FusedNormProgram<Output, kResidual, true>{norm}, stream);
+  }
+  if constexpr (!kResidual) {
     if (launch_persistent_norm(norm, stream)) return;
   }
-  using Specialized = SpecializedNorms<Output, kResidual>;
-  launch_rows<Specialized::template Alike, Specialized::template Mixed>(
-      FusedNormProgram<Output, kResidual, false>{norm}, stream);
+  launch_rows<Specialized::template Alike, Specialized::template Mixed,
+              Specialized::template Weighted>(FusedNormProgram<Output, kResidual, false>{norm},
+                                              stream);
 }
 
 }  // namespace ditfuse

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "common/constant.h"
+#include "common/registers.h"
 #include "common/stream.h"
 #include "ops/store_row.h"
 
@@ -99,10 +100,17 @@ struct FusedNorm {
   }
 };
 
-// Storing the residual sum before the reductions frees its registers. Only the FP8 form does so: in
-// the plain one the sum may overwrite an input, which a later sweep would read again.
-template <class Output>
-inline constexpr bool kStoresSumEarly = kIsFp8<Output>;
+// A packed tile holds its part of a whole row, in registers.
+template <class Tile, class = void>
+inline constexpr bool kIsPacked = false;
+template <class Tile>
+inline constexpr bool kIsPacked<Tile, std::void_t<decltype(Tile::kVectors)>> = true;
+
+// Storing the residual sum before the reductions frees its registers. The FP8 form always does so.
+// In the plain one the sum may overwrite an input, so it can only if no later sweep reads that
+// again, and it does only where it would otherwise spill.
+template <class Output, class Tile>
+inline constexpr bool kStoresSumEarly = kIsFp8<Output> || (kSpareRegisters > 0 && kIsPacked<Tile>);
 
 template <class Output, bool kResidual, bool kTables>
 struct FusedNormProgram : FusedNorm<Output> {
@@ -162,17 +170,26 @@ struct FusedNormProgram : FusedNorm<Output> {
       row.choice = index.choice(row.number);
     };
     if constexpr (kResidual) {
-      const auto residuals = tile.load(row.residual);
-      prefetch_and_read_index();
-      const auto add = [&](const auto& g) {
+      const auto add = [&](const auto& g, const auto& residuals) {
         tile.each([&](int i) { h[i] = fmaf(g[i], xs[i], residuals[i]); });
       };
-      if (row.choice == RowIndex::kOutOfRange || !gate.present()) {
-        add(Broadcast{row.choice == RowIndex::kOutOfRange ? NAN : gate_number});
+      const auto with_gate = [&](auto&& f) {
+        prefetch_and_read_index();
+        if (row.choice == RowIndex::kOutOfRange || !gate.present()) {
+          f(Broadcast{row.choice == RowIndex::kOutOfRange ? NAN : gate_number});
+        } else {
+          ModulationRow<kTables>{gate, row.number, row.gates, row.choice}(tile, f);
+        }
+      };
+      // Except on sm_90, the largest blocks would spill if they loaded the residual before a gate
+      // and its table.
+      if constexpr (kTables && kSpareRegisters > 0) {
+        with_gate([&](const auto& g) { add(g, tile.load(row.residual)); });
       } else {
-        ModulationRow<kTables>{gate, row.number, row.gates, row.choice}(tile, add);
+        const auto residuals = tile.load(row.residual);
+        with_gate([&](const auto& g) { add(g, residuals); });
       }
-      if constexpr (kStoresSumEarly<Output>) tile.store(residual_out.row(row.number), h);
+      if constexpr (kStoresSumEarly<Output, Tile>) tile.store(residual_out.row(row.number), h);
     } else {
       prefetch_and_read_index();
       tile.each([&](int i) { h[i] = xs[i]; });
@@ -201,7 +218,7 @@ struct FusedNormProgram : FusedNorm<Output> {
     // With tables there are no registers to spare for addresses, so they are computed again.
     Row row = kTables ? locate(kIsFp8<Output> ? opaque(early.number) : early.number) : early;
     row.choice = early.choice;
-    if constexpr (kResidual && !kStoresSumEarly<Output>)
+    if constexpr (kResidual && !kStoresSumEarly<Output, Tile>)
       run_stages(tile, h, Store{row.residual_out});
     // An index out of range makes the whole row NaN, and no modulation is read for it.
     if (row.choice == RowIndex::kOutOfRange) stats.rstd = NAN;

@@ -126,7 +126,7 @@ struct SpecializedFusedNorm {
     }
     row.scales = tile.template load<Parameter>(row.scale);
     row.shifts = tile.template load<Parameter>(row.shift);
-    if constexpr (kResidual && kStoresSumEarly<Output>)
+    if constexpr (kResidual && kStoresSumEarly<Output, Tile>)
       run_stages(tile, h, Store{row.residual_out});
   }
 
@@ -138,7 +138,7 @@ struct SpecializedFusedNorm {
   template <class Group, class Sweep>
   DITFUSE_DEVICE void store(Group& group, const Row& row, Sweep&& sweep, NormStats stats) const {
     store_row(row.y, group, sweep, [&](const Tile& tile, auto& h) {
-      if constexpr (kResidual && !kStoresSumEarly<Output>)
+      if constexpr (kResidual && !kStoresSumEarly<Output, Tile>)
         run_stages(tile, h, Store{row.residual_out});
       tile.each(
           [&](int i) { h[i] = apply_scale(stats.normalize(h[i]), row.scales[i]) + row.shifts[i]; });
@@ -146,8 +146,98 @@ struct SpecializedFusedNorm {
   }
 };
 
-// The programs that launch_rows tries. For the fused norms there are two: parameters of the
-// activations' dtype (Alike), and float32 parameters beside 16-bit activations (Mixed).
+// A weight and a scale, and perhaps a shift, all of the activations' dtype. The scale's table may
+// be a single number. That and a shift for every token make it `shift + gate * norm(x)`, the
+// residual of a sandwich norm.
+template <class Output, class Tile>
+struct SpecializedWeightedNorm {
+  struct Row {
+    Span x;
+    RowOf<Output> y;
+    Span scale, shift;
+    typename Tile::Loaded weights{}, scales{}, shifts{};
+    float table = -0.0f;  // adding this changes nothing, not even the sign of a zero
+  };
+
+  int64_t rows;
+  int width;
+  NormConstants constants;
+  bool layer_norm;
+  Operand x;
+  Output y;
+  Operand weight, scale, shift;
+  const float* table;
+
+  static bool can_implement(const FusedNorm<Output>& n) {
+    const Operand& table = n.scale.table;
+    const bool is_number = table.dtype == DType::kFloat32 && table.column_stride == 0 &&
+                           table.row_stride == 0 && table.outer_count == 0;
+    return n.weight.is_dense(n.x.dtype) && n.scale.rows.is_dense(n.x.dtype) &&
+           (!n.shift.rows.present() || n.shift.rows.is_dense(n.x.dtype)) &&
+           (!table.present() || is_number) && !n.shift.table.present() && !n.bias.present() &&
+           !n.index.values.present();
+  }
+
+  explicit SpecializedWeightedNorm(const FusedNorm<Output>& n)
+      : rows(n.rows),
+        width(n.width),
+        constants(n.constants),
+        layer_norm(n.layer_norm),
+        x(n.x),
+        y(n.y),
+        weight(n.weight),
+        scale(n.scale.rows),
+        shift(n.shift.rows),
+        table(reinterpret_cast<const float*>(n.scale.table.data)) {
+    // A sandwich norm runs from the last row to the first. The norm that follows it then starts
+    // with the rows that are still in L2.
+    if constexpr (!kIsFp8<Output>) {
+      if (shift.has_own_dense_rows())
+        for (Operand* operand : {&x, &y, &scale, &shift}) *operand = operand->reversed(rows);
+    }
+  }
+
+  static std::string name() { return output_name<Output>() + "norm/specialized/weighted"; }
+  static constexpr int kEnoughRowsPerSm = 2;
+  static constexpr int max_registers(int vectors) {
+    return 20 * vectors + (vectors == 3 ? 20 : 24);
+  }
+
+  DITFUSE_NO_EXEC_CHECK
+  template <class F>
+  DITFUSE_HOST_DEVICE void each_prefetched_input(F&& f) const {
+    f(x);
+    f(shift);
+  }
+
+  DITFUSE_DEVICE Row locate(uint32_t r) const {
+    return {precomputed(x.row(r)), precomputed(y.row(r)), precomputed(scale.row(r)),
+            precomputed(shift.row(r))};
+  }
+
+  DITFUSE_DEVICE void prologue(const Tile& tile, Row& row, typename Tile::Values& h) const {
+    const auto xs = tile.load(row.x);
+    if (shift.present()) tile.reload(row.shift, row.shifts);
+    row.weights = tile.load(weight.first_row());
+    row.scales = tile.load(row.scale);
+    if (table) row.table = *table;
+    tile.each([&](int i) { h[i] = xs[i]; });
+  }
+
+  template <class Group, class Sweep>
+  DITFUSE_DEVICE void epilogue(Group& group, const Row& row, Sweep&& sweep) const {
+    const NormStats stats = compute_norm_stats(group, constants, layer_norm, sweep);
+    store_row(row.y, group, sweep, [&](const Tile& tile, auto& h) {
+      tile.each([&](int i) {
+        h[i] = apply_scale(stats.normalize(h[i]) * row.weights[i], row.scales[i] + row.table);
+      });
+      if (shift.present()) tile.each([&](int i) { h[i] += row.shifts[i]; });
+    });
+  }
+};
+
+// The programs that launch_rows tries. For the fused norms there are three: parameters of the
+// activations' dtype (Alike), float32 parameters beside 16-bit activations (Mixed), and Weighted.
 template <class Output, bool kResidual = false>
 struct SpecializedNorms {
   template <class Tile>
@@ -162,6 +252,9 @@ struct SpecializedNorms {
   template <class Tile>
   using Mixed = std::conditional_t<kHasMixed<Tile>,
                                    SpecializedFusedNorm<Output, kResidual, Tile, float>, void>;
+  template <class Tile>
+  using Weighted = std::conditional_t<sizeof(typename Tile::Element) == 2 && !kResidual,
+                                      SpecializedWeightedNorm<Output, Tile>, void>;
 };
 
 }  // namespace ditfuse

@@ -1,5 +1,5 @@
 // A specialized program for the commonest backward of a norm: either a scale or a weight (the
-// "factor"), no table, no index, and activations whose rows have a constant pitch. It takes fewer
+// "factor"), no table, and activations whose rows have a constant pitch. It takes fewer
 // instructions than the general program in backward.h, whose names h, u and g it shares.
 #pragma once
 
@@ -10,14 +10,18 @@ namespace ditfuse {
 
 // With kAlike, the factor and the gate are contiguous and have the activations' dtype. They are
 // then loaded together with the row, and take few enough registers that x need not be loaded a
-// second time.
-template <bool kResidual, bool kAlike = false>
+// second time. With kIndexed, an index chooses the scale's row.
+template <bool kResidual, bool kAlike = false, bool kIndexed = false>
 struct SpecializedNormBackward {
+  static_assert(!(kResidual && kIndexed));
+
   NormConstants constants;
   bool layer_norm;
   bool weighted;  // the factor is a weight, and not a scale
   PitchedRows x, grad_y, grad_x, residual, grad_sum, grad_residual;
   Operand factor, gate;
+  int64_t choice_stride;
+  RowIndex index;
 
   static const Operand& factor_of(const NormBackward& n) {
     return n.weight.present() ? n.weight : n.scale.rows;
@@ -34,7 +38,8 @@ struct SpecializedNormBackward {
     const int outer_strides = sum.update.outer_count + n.grad_y.outer_count +
                               n.residual.outer_count + sum.grad_sum.outer_count;
     return one_factor && suits(factor_of(n)) && (!kResidual || gated) && outer_strides == 0 &&
-           !sum.index.values.present() && pass.is_last && !pass.writes_per_row();
+           sum.index.values.present() == kIndexed && !(kIndexed && n.weight.present()) &&
+           pass.is_last && !pass.writes_per_row();
   }
 
   explicit SpecializedNormBackward(const NormBackward& n)
@@ -48,23 +53,26 @@ struct SpecializedNormBackward {
         grad_sum(PitchedRows::of(n.sum.grad_sum)),
         grad_residual(PitchedRows::of(n.sum.grad_residual)),
         factor(factor_of(n)),
-        gate(n.sum.gate.rows) {}
+        gate(n.sum.gate.rows),
+        choice_stride(n.scale.choice_stride),
+        index(n.sum.index) {}
 
   static std::string name() {
-    return NormBackwardProgram<kResidual>::name() +
-           (kAlike ? "/specialized/alike" : "/specialized");
+    return NormBackwardProgram<kResidual>::name() + "/specialized" + (kAlike ? "/alike" : "") +
+           (kIndexed ? "/indexed" : "");
   }
 
-  static constexpr bool kTakesIndex = false;
-  DITFUSE_DEVICE int choice(uint32_t) const { return 0; }
+  static constexpr bool kTakesIndex = kIndexed, kTakesTurns = kIndexed;
+  DITFUSE_DEVICE int choice(uint32_t row) const { return kIndexed ? index.choice(row) : 0; }
 
   template <class Group, class Sink, class WithNext>
-  DITFUSE_DEVICE void backward_row(Group& group, const Sink& sink, uint32_t row, int,
+  DITFUSE_DEVICE void backward_row(Group& group, const Sink& sink, uint32_t row, int choice,
                                    const WithNext& with_next) const {
     const auto& tile = group.tile;
     typename Group::Tile::Values h, u;
     typename Group::Tile::Loaded xs = tile.load(x.row(row)), g = tile.load(grad_y.row(row)), other;
-    const auto with_factors = read(tile, factor.row(row));
+    const auto with_factors =
+        read(tile, factor.row(row).offset(RowSchedule::clamp_choice(choice) * choice_stride));
     if constexpr (kResidual) {
       const auto residuals = tile.load(residual.row(row));
       const auto with_gates = read(tile, gate.row(row));
@@ -92,12 +100,12 @@ struct SpecializedNormBackward {
         with_next([&](uint32_t next) { prefetch_rows_l2(group, 0, next, x, grad_y); });
     };
     int sweeps = 0;
-    const NormGradStats grad_stats =
-        compute_norm_grad_stats(group, constants, layer_norm, [&](auto&& f) {
-          f(tile, h, u);
-          if (++sweeps == 2) prefetch_next();
-        });
+    NormGradStats grad_stats = compute_norm_grad_stats(group, constants, layer_norm, [&](auto&& f) {
+      f(tile, h, u);
+      if (++sweeps == 2) prefetch_next();
+    });
     if (!layer_norm) prefetch_next();
+    if (choice == RowIndex::kOutOfRange) grad_stats.forward.rstd = NAN;
     if (kResidual && grad_sum.present()) other = tile.load(grad_sum.row(row));
 
     tile.each([&](int i) {

@@ -144,7 +144,7 @@ struct GatedResidualBackwardProgram : GatedResidualBackward {
 
   static constexpr int max_frozen_registers(int) { return 80; }
 
-  static constexpr bool kTakesIndex = true;
+  static constexpr bool kTakesIndex = true, kTakesTurns = true;
   DITFUSE_HOST_DEVICE int choice(uint32_t row) const { return index.choice(row); }
 
   DITFUSE_NO_EXEC_CHECK

@@ -161,8 +161,6 @@ struct PackedRopeBackward : RopeBackward {
           inputs[h].keep_packed();
         });
       });
-      // Only this branch prefetches. Without kAcrossHeads the groups are small and many, and hide
-      // each other's latency.
       with_next([&](uint32_t next) { prefetch_row_l2(group, next); });
       DITFUSE_UNROLL
       for (int h = 0; h < kHeads; ++h) {
@@ -175,6 +173,7 @@ struct PackedRopeBackward : RopeBackward {
         Thread::each([&](int i) { weight_terms[h * kChannelsPerThread + i] = g[h][i] * n[i]; });
       });
     } else {
+      with_next([&](uint32_t next) { prefetch_row_l2(group, next); });
       DITFUSE_UNROLL
       for (int h = 0; h < kHeads; ++h) {
         if (place.first_head + h >= side.heads) break;

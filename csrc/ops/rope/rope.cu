@@ -36,6 +36,29 @@ struct RopeBlocks {
   }
 };
 
+// The order in which the blocks of a norm across heads take the tokens. Samples that share their
+// tables take turns, so that only the first reads them from DRAM. With tables for each head, those
+// are as large as q, k and the results together.
+struct TokenOrder {
+  Divisor by_samples = Divisor::of(1);
+  uint32_t samples = 1, sample_tokens = 0;
+
+  static TokenOrder of(const Operand& table, int64_t tokens) {
+    if (table.outer_count != 1) return {};
+    const int64_t period = table.outer_strides[0].period.value();
+    if (tokens < period || table.outer_strides[0].bytes != -period * table.row_stride) return {};
+    const auto samples = static_cast<uint32_t>(tokens / period);
+    return {Divisor::of(samples), samples, static_cast<uint32_t>(period)};
+  }
+
+  DITFUSE_DEVICE uint32_t sample(uint32_t turn) const {
+    return turn - by_samples.divide(turn) * samples;
+  }
+  DITFUSE_DEVICE uint32_t token(uint32_t turn) const {
+    return sample(turn) * sample_tokens + by_samples.divide(turn);
+  }
+};
+
 // The packed kernel's thread layout. The arrays are for q and k.
 struct RopeGrid {
   RopeBlocks blocks;
@@ -46,6 +69,7 @@ struct RopeGrid {
   Divisor by_threads_per_head;
   Divisor by_head_groups[2];
   RopeTables tables;
+  TokenOrder order;
   uint32_t prefetch_distance;  // in tokens
 };
 
@@ -59,13 +83,13 @@ struct HeadReducer {
   }
 };
 
-// Prefetches `count` heads of a token, and their tables. Only q's groups prefetch tables, and if
-// all heads share one, only the first of them does.
-DITFUSE_DEVICE void prefetch_heads_l2(const Rope& rope, int which, uint32_t token, int first,
-                                      int count) {
-  prefetch_columns_l2(rope.sides[which].x.at(token, first), count * rope.head_size);
+// Prefetches `count` heads of a token and, if asked, their tables. If all heads share one table,
+// only the first group prefetches it.
+DITFUSE_DEVICE void prefetch_heads_l2(const Rope& rope, const RopeSide& side, uint32_t token,
+                                      int first, int count, bool with_tables) {
+  prefetch_columns_l2(side.x.at(token, first), count * rope.head_size);
   const bool shared = rope.cos.head_stride == 0;
-  if (which != 0 || (shared && first != 0)) return;
+  if (!with_tables || (shared && first != 0)) return;
   const int columns = (shared ? 1 : count) * rope.table_width();
   prefetch_columns_l2(rope.cos.at(token, first), columns);
   prefetch_columns_l2(rope.sin.at(token, first), columns);
@@ -84,7 +108,7 @@ __global__ void __maxnreg__(sizeof(T) == 4 || (kAcrossHeads && !kInterleaved) ? 
   const RopeSide& side = rope.sides[which];
   const uint32_t group = grid.by_threads_per_head.divide(threadIdx.x);
   const int rank = threadIdx.x - group * grid.threads_per_head;
-  uint32_t token = grid.blocks.block();
+  uint32_t token = grid.order.token(grid.blocks.block());
   uint32_t head_group = group;
   if constexpr (!kAcrossHeads) {
     const uint32_t index = grid.blocks.block() * grid.row_groups_per_block + group;
@@ -107,8 +131,11 @@ __global__ void __maxnreg__(sizeof(T) == 4 || (kAcrossHeads && !kInterleaved) ? 
     if (h < live_heads) thread.load(from, heads[h]);
   }
 
-  if (rank == 0 && live_heads > 0 && token + grid.prefetch_distance < side.tokens) {
-    prefetch_heads_l2(rope, which, token + grid.prefetch_distance, first_head, live_heads);
+  const uint32_t later = (kAcrossHeads ? grid.blocks.block() : token) + grid.prefetch_distance;
+  if (rank == 0 && live_heads > 0 && later < side.tokens) {
+    const bool reads_first = which == 0 && (!kAcrossHeads || grid.order.sample(later) == 0);
+    prefetch_heads_l2(rope, side, kAcrossHeads ? grid.order.token(later) : later, first_head,
+                      live_heads, reads_first);
   }
 
   typename Thread::Channels cos = {}, sin = {}, weight = {{1, 1, 1, 1, 1, 1, 1, 1}};
@@ -205,14 +232,16 @@ int64_t count_head_threads(const Rope& rope) {
 
 // How many groups a token's heads are split into. Larger groups spread a fixed overhead,
 // a block-wide barrier or idle threads, over more heads. Smaller ones finish sooner, which matters
-// most when each head has tables of its own to wait for.
+// most when each head has tables of its own to wait for, unless another sample has left them in L2.
 int64_t count_head_groups(const Rope& rope, const RopeSide& side) {
   const int64_t threads_per_head = std::max<int64_t>(count_head_threads(rope), 1),
                 heads = std::max(side.heads, 1);
   const bool has_overhead =
       side.across_heads || threads_per_head * kChannelsPerThread > rope.head_size;
   const int most = heads_per_thread(info(side.x.tokens.dtype).size);
-  const int best = rope.cos.head_stride != 0 ? 2 : has_overhead ? most : 4;
+  const bool shares_tables =
+      side.across_heads && TokenOrder::of(rope.cos.tokens, side.tokens).samples > 1;
+  const int best = rope.cos.head_stride != 0 ? (shares_tables ? 4 : 2) : has_overhead ? most : 6;
   const int64_t room = side.across_heads ? kMaxRopeThreads / threads_per_head : heads;
   return std::max(std::min(ceil_div(heads, best), room), ceil_div(heads, most));
 }
@@ -253,6 +282,7 @@ struct PackedRope {
   static void run(const Rope& rope, const Stream& stream) {
     RopeGrid grid{};
     grid.tables = RopeTables::of(rope);
+    grid.order = TokenOrder::of(rope.cos.tokens, anchor_side(rope).tokens);
     grid.prefetch_distance = plan_token_prefetch(rope, stream);
     grid.threads_per_head = count_head_threads(rope);
     grid.by_threads_per_head = Divisor::of(grid.threads_per_head);

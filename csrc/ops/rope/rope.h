@@ -166,7 +166,7 @@ struct RopeBackward : RopeSettings {
   HeadOperand grad;
 
   static std::string name() { return "qk_norm_rope_backward"; }
-  static constexpr bool kTakesIndex = false;
+  static constexpr bool kTakesIndex = false, kTakesTurns = false;
   DITFUSE_HOST_DEVICE int choice(uint32_t) const { return 0; }
 };
 
