@@ -161,8 +161,9 @@ def test_every_family_fusion_is_tested():
     for model in (*(build(name)[0] for name in SMALL), *map(vaes.build, vaes.VAES)):
         modules = ditfuse.accelerate(model, trace=False).modules()
         used |= {getattr(module, MARK).fusion.name for module in modules if hasattr(module, MARK)}
-    # test_layers.py has the first two, and test_torchao.py the third.
-    others = {"layers.t5_rms_norm", "layers.gemma_rms_norm", "fp8_linear.linear"}
+    # test_layers.py has the first two, then come test_torchao.py and test_traced_diffusers.py.
+    others = {"layers.t5_rms_norm", "layers.gemma_rms_norm"}
+    others |= {"fp8_linear.linear", "ltx.rotary_tables"}
     assert set(FUSIONS) - used == others
 
 

@@ -106,6 +106,24 @@ def test_a_replay_starts_before_the_check_and_is_discarded_if_stale(device, grap
 
 
 @torch.no_grad()
+def test_a_patch_of_nn_module_drops_the_graph_only_if_calls_see_it(device, graphs, monkeypatch):
+    model, x = small(device, cuda_graphs=True), torch.randn(3, 8, device=device)
+    expected = [model(x) for _ in range(2)][-1]
+    # This is what Dynamo does when it is first used, as by a pipeline's VAE after the last step.
+    initialize, call = nn.Module.__init__, nn.Module.__call__
+    monkeypatch.setattr(nn.Module, "__init__", lambda *given: initialize(*given))
+    monkeypatch.setattr(nn.Module, "is_patched", True, raising=False)
+    assert_same_bits(model(x), expected)
+    assert reason(model) is None
+
+    def negating_linears(module, *given):
+        return -call(module, *given) if type(module) is nn.Linear else call(module, *given)
+
+    monkeypatch.setattr(nn.Module, "__call__", negating_linears)
+    assert_same_bits(model(x), -expected)
+
+
+@torch.no_grad()
 def test_a_graph_whose_weights_were_freed_is_not_started(device, graphs, monkeypatch):
     model, x = small(device, cuda_graphs=True), torch.randn(3, 8, device=device)
     expected = [model(x) for _ in range(2)][-1]

@@ -1,11 +1,14 @@
 """Where a block's memory peaks, its fused forward has freed what it will not read again."""
 
 import weakref
+from unittest import mock
 
 import pytest
+import torch
 import torch.nn.functional as F
 
 import ditfuse
+from ditfuse.integrations.families import vision_towers
 from support.small_models import blocks_of, build, infer_fused
 
 
@@ -39,6 +42,16 @@ def test_a_result_is_freed_before_a_later_layer(device, name, producer, consumer
     assert seen == [[False]]
 
 
+@pytest.mark.parametrize(("name", "mlp"), [("wan", "ffn"), ("qwen_image", "img_mlp")])
+def test_an_mlp_s_input_is_freed_before_its_second_product(device, name, mlp):
+    (block, run), held, seen = last_block(name, device), [], []
+    up, _, down = block.get_submodule(mlp).net
+    up.proj.register_forward_pre_hook(lambda _, x: held.append(weakref.ref(x[0].untyped_storage())))
+    down.register_forward_pre_hook(lambda *_: seen.append(are_alive(held)))
+    run()
+    assert seen == [[False]]
+
+
 @pytest.mark.parametrize("name", ["flux", "hunyuan_video"])
 def test_unnormalised_q_and_k_are_freed_before_attention(device, name, monkeypatch):
     (block, run), held, seen = last_block(name, device), [], []
@@ -53,6 +66,17 @@ def test_unnormalised_q_and_k_are_freed_before_attention(device, name, monkeypat
     monkeypatch.setattr(F, "scaled_dot_product_attention", attention)
     run()
     assert seen[-1] == [False, False]
+
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_a_tower_s_activation_overwrites_its_gate_unless_a_hook_saw_that(device, is_hooked):
+    (block, run), kept = last_block("glm4v", device), []
+    if is_hooked:
+        block.mlp.gate_proj.register_forward_hook(lambda _, x, y: kept.extend([y, y.clone()]))
+    with mock.patch.object(vision_towers, "silu_mul", wraps=ditfuse.silu_mul) as activation:
+        run()
+    assert ("out" in activation.call_args.kwargs) != is_hooked
+    assert not is_hooked or torch.equal(*kept)
 
 
 def test_flux2_frees_q_and_k_before_its_mlp(device, monkeypatch):

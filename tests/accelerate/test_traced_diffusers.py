@@ -29,6 +29,27 @@ def test_diffusers_compiles_its_repeated_blocks_after_accelerate(device, compile
     assert kernel_counts(ran)["residual_norm"]
 
 
+def test_ltx_samples_share_their_rotary_tables_unless_their_positions_differ(device):
+    stock, _ = catalogue.build(LTX, device)
+    fused, x = ditfuse.accelerate(copy.deepcopy(stock)), torch.zeros(3, 24, 8, device=device)
+    per_sample = torch.rand(3, 1, 1, 1, 1, device=device)
+    for options, is_shared in (
+        ({}, True),
+        ({"rope_interpolation_scale": (0.3, 32, 32)}, True),
+        ({"rope_interpolation_scale": (per_sample, 32, 32)}, False),
+        ({"video_coords": torch.rand(3, 3, 24, device=device)}, False),
+    ):
+        tables = fused.rope(x, 2, 3, 4, **options)
+        torch.testing.assert_close(tables, stock.rope(x, 2, 3, 4, **options))
+        assert [table.stride(0) == 0 for table in tables] == [is_shared] * 2
+
+
+def test_ltx_compiles_as_one_graph_with_its_shared_tables(device, compiler):
+    stock, inputs = catalogue.build(LTX, device)
+    fused = compiler(ditfuse.accelerate(copy.deepcopy(stock)), backend="eager")
+    assert_matches(infer(fused, inputs), infer(stock, inputs))
+
+
 def test_lora_at_any_scale(device, captures):
     stock, inputs = catalogue.build(LTX, device)
     fused = ditfuse.accelerate(copy.deepcopy(stock))

@@ -9,6 +9,7 @@ import sys
 
 import diffusers
 import transformers
+from diffusers.models.transformers.transformer_ltx import LTXVideoRotaryPosEmbed
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.t5.modeling_t5 import T5LayerNorm
@@ -22,7 +23,7 @@ def library_classes():
     models = [*(build(name)[0] for name in SMALL), *map(vaes.build, vaes.HAND_WRITTEN)]
     modules = [module for model in models for module in model.modules()]
     found = [*modules, *(module.processor for module in modules if hasattr(module, "processor"))]
-    classes = {*map(type, found), GemmaRMSNorm, LlamaRMSNorm, T5LayerNorm}
+    classes = {*map(type, found), GemmaRMSNorm, LlamaRMSNorm, LTXVideoRotaryPosEmbed, T5LayerNorm}
     return {cls.__name__: cls for cls in classes if not cls.__module__.startswith("torch.")}
 
 

@@ -10,7 +10,7 @@ from ditfuse._core.autograd import needs_gradient
 from ditfuse._core.torch_private import attribute, is_recording
 from ditfuse.integrations import products
 from ditfuse.integrations.formulas import LINEAR, is_plain
-from ditfuse.integrations.fp8_inputs import FP8_FORMS, wanted_by
+from ditfuse.integrations.fp8_inputs import FP8_FORMS, runs_fused, wanted_by
 from ditfuse.integrations.outcomes import IN_PRODUCT, note_outcome
 from ditfuse.integrations.quantized import Activation, Fp8Activation
 from ditfuse.ops.activation import gelu
@@ -120,11 +120,18 @@ def project_joined(
 
 def project_beside_mlp(block: Any, normed: Any, attend: Callable[[], Tensor]) -> Tensor:
     """The body of a single-stream block: attention and a GELU MLP side by side, projected."""
-    if has_gelu_epilogue(block.proj_mlp, normed):
+    in_product = has_gelu_epilogue(block.proj_mlp, normed)
+    # If attention goes first, q, k and v are freed before the wide product is allocated. Hooks,
+    # other processors and an adapter's dropout could notice that order.
+    goes_first = isinstance(normed, Fp8Activation) or (in_product and runs_fused(block.attn))
+    attended = attend() if goes_first else None
+    if in_product:
         hidden = products.linear_gelu(normed, block.proj_mlp.weight, block.proj_mlp.bias)
-        return project_joined(block.proj_out, attend(), None, hidden)
-    hidden = block.proj_mlp(normed)
-    return project_joined(block.proj_out, attend(), gelu, hidden, approximate="tanh")
+    else:
+        hidden = block.proj_mlp(normed)
+    attended = attend() if attended is None else attended
+    activation = None if in_product else gelu
+    return project_joined(block.proj_out, attended, activation, hidden, approximate="tanh")
 
 
 def _is_ours_to_compute(linear: Any, x: Tensor, *others: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Runs a block's MLP layer by layer, where that lets its activation produce FP8."""
+"""Runs a block's MLP layer by layer, so that it can take FP8 and its input can be freed early."""
 
 from collections.abc import Callable
 from typing import Any
@@ -29,17 +29,25 @@ _SWIGLU_MLP = Formula(
 )
 
 
-def plan(mlp: Any) -> tuple[Fp8, Callable[[Activation], Tensor]]:
-    """What the MLP wants of its input (see `fp8_inputs`), and the function to pass that to."""
+def plan(mlp: Any) -> tuple[Fp8, Callable[[Activation], Any], Callable[[Any], Tensor]]:
+    """What the MLP wants of its input (see `fp8_inputs`), and its two halves.
+
+    Memory peaks in the second, so the caller should drop the input before it.
+    """
     layers = attribute(mlp, "net")
-    if isinstance(layers, nn.ModuleList):
-        if any(is_fp8(layer) for layer in layers) and _GELU_MLP.fits(mlp):
-            up, _, down = mlp.net
-            return wanted_by(up.proj), lambda x: down(
-                activate_for(down, gelu, up.proj(x), approximate=up.approximate)
-            )
-    elif is_fp8(attribute(mlp, "linear_out")) and _SWIGLU_MLP.fits(mlp):
-        return wanted_by(mlp.linear_in), lambda x: mlp.linear_out(
-            activate_for(mlp.linear_out, silu_mul, *mlp.linear_in(x).chunk(2, -1))
+    if isinstance(layers, nn.ModuleList) and _GELU_MLP.fits(mlp):
+        up, _, down = layers
+        if not is_fp8(down):
+            return None, up, down
+        return (
+            wanted_by(up.proj),
+            lambda x: activate_for(down, gelu, up.proj(x), approximate=up.approximate),
+            down,
         )
-    return None, mlp
+    if is_fp8(attribute(mlp, "linear_out")) and _SWIGLU_MLP.fits(mlp):
+        return (
+            wanted_by(mlp.linear_in),
+            lambda x: activate_for(mlp.linear_out, silu_mul, *mlp.linear_in(x).chunk(2, -1)),
+            mlp.linear_out,
+        )
+    return None, mlp, lambda result: result

@@ -73,9 +73,11 @@ def finish(
 ) -> Tensor:
     """What follows attention. `modulation` is its gate, then the MLP's shift, scale and gate."""
     gate, shift, scale, mlp_gate = modulation
-    fp8, run_mlp = mlps.plan(mlp)
-    normed, residual = add_and_norm(layer, residual, attended, gate, scale, shift, fp8, index=index)
-    return add(residual, run_mlp(normed), as_rows(mlp_gate), index=index)
+    fp8, up, down = mlps.plan(mlp)
+    x, residual = add_and_norm(layer, residual, attended, gate, scale, shift, fp8, index=index)
+    x = up(x)
+    x = down(x)
+    return add(residual, x, as_rows(mlp_gate), index=index)
 
 
 def as_rows(modulation: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from ditfuse._core.torch_private import attention_stores_scores, is_recording
 from ditfuse.integrations import streams
-from ditfuse.integrations.formulas import LAYER_NORM, RMS_NORM, SILU, TANH_GELU, Formula
+from ditfuse.integrations.formulas import LAYER_NORM, LINEAR, RMS_NORM, SILU, TANH_GELU, Formula
 from ditfuse.integrations.fp8_inputs import (
     activate_for,
     is_fp8,
@@ -19,7 +19,11 @@ from ditfuse.integrations.fp8_inputs import (
     wanted_through,
 )
 from ditfuse.integrations.fusion import Declined, fuses
-from ditfuse.integrations.joins import linear_tanh_gelu, would_have_gelu_epilogue
+from ditfuse.integrations.joins import (
+    is_plain_inference,
+    linear_tanh_gelu,
+    would_have_gelu_epilogue,
+)
 from ditfuse.integrations.sources import Source
 from ditfuse.ops.activation import gelu, silu_mul
 from ditfuse.ops.rope import qk_norm_rope
@@ -65,7 +69,15 @@ def block(
 @fuses(Source("Glm4VisionMlp", copies=["Qwen2_5_VLMLP"]), bypasses={"act_fn": SILU}, takes_fp8=True)
 def swiglu_mlp(mlp: Any, hidden_state: Tensor) -> Any:
     x = shared(hidden_state, wanted_by(mlp.gate_proj, mlp.up_proj))
-    return mlp.down_proj(activate_for(mlp.down_proj, silu_mul, mlp.gate_proj(x), mlp.up_proj(x)))
+    return mlp.down_proj(_swiglu(mlp, mlp.gate_proj(x), mlp.up_proj(x)))
+
+
+def _swiglu(mlp: Any, gate: Tensor, up: Tensor) -> Any:
+    # Memory peaks here. Nothing else holds the result of a plain Linear, so it can be overwritten.
+    is_ours = LINEAR.fits(mlp.gate_proj) and is_plain_inference(gate, up) and gate.dtype == up.dtype
+    if is_ours and not is_fp8(mlp.down_proj):
+        return silu_mul(gate, up, out=gate)
+    return activate_for(mlp.down_proj, silu_mul, gate, up)
 
 
 @fuses(

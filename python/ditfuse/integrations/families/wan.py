@@ -63,12 +63,15 @@ def block(
         x = streams.add(x, update, **modulation(gate=2))
         normed = block.norm2(x.float()).type_as(x)
     update = block.attn2(normed, encoder_hidden_states, None, None)
-    fp8, run_mlp = mlps.plan(block.ffn)
+    fp8, up, down = mlps.plan(block.ffn)
     normed, x = streams.add_and_norm(
         block.norm3, x, update, fp8=fp8, **modulation(shift=3, scale=4)
     )
     del update  # The MLP is where memory peaks.
-    return streams.add(x, _no_wider(run_mlp(normed), x), **modulation(gate=5))
+    update = up(normed)
+    del normed
+    update = down(update)
+    return streams.add(x, _no_wider(update, x), **modulation(gate=5))
 
 
 @fuses(
