@@ -3,11 +3,12 @@
 import argparse
 import gc
 import inspect
+import itertools
 import json
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -30,10 +31,11 @@ TIMED_SECONDS = 3.0
 
 @dataclass(frozen=True)
 class Pipeline:
+    label: str
     cls: Any
     denoiser: str  # this and the next are keys of MODELS
     vae: str
-    steps: int
+    steps: tuple[int, ...]  # each count is timed, and the first picture has the first
     prompts: dict[str, Any]  # the shape of each embedding, or a list of shapes
     options: dict[str, Any] = field(default_factory=dict)
     height: int = 1024
@@ -45,47 +47,52 @@ def _with_negatives(**shapes: Any) -> dict[str, Any]:
     return shapes | {f"negative_{name}": shape for name, shape in shapes.items()}
 
 
-_FLUX = Pipeline(
-    diffusers.FluxPipeline,
-    "flux",
-    "vae_flux",
-    28,
-    {"prompt_embeds": torch.Size((1, 512, 4096)), "pooled_prompt_embeds": torch.Size((1, 768))},
-)
-
 PIPELINES = {
-    "flux": _FLUX,
-    "flux_4": replace(_FLUX, steps=4),
+    "flux": Pipeline(
+        "FLUX.1",
+        diffusers.FluxPipeline,
+        "flux",
+        "vae_flux",
+        (4, 28),
+        {
+            "prompt_embeds": torch.Size((1, 512, 4096)),
+            "pooled_prompt_embeds": torch.Size((1, 768)),
+        },
+    ),
     "qwen_image": Pipeline(
+        "Qwen-Image",
         diffusers.QwenImagePipeline,
         "qwen_image",
         "vae_qwen",
-        20,
+        (10,),
         _with_negatives(prompt_embeds=torch.Size((1, 128, 3584))),
     ),
     "z_image": Pipeline(
+        "Z-Image",
         diffusers.ZImagePipeline,
         "z_image",
         "vae_flux",
-        8,
+        (8,),
         {"prompt_embeds": [torch.Size((128, 2560))]},
         {"guidance_scale": 0.0},
     ),
     "sdxl": Pipeline(
+        "SDXL",
         diffusers.StableDiffusionXLPipeline,
         "sdxl",
         "vae_sdxl",
-        30,
+        (30,),
         _with_negatives(
             prompt_embeds=torch.Size((1, 77, 2048)), pooled_prompt_embeds=torch.Size((1, 1280))
         ),
         scheduler=diffusers.EulerDiscreteScheduler,
     ),
     "wan": Pipeline(
+        "Wan 2.1 1.3B",
         diffusers.WanPipeline,
         "wan",
         "vae_wan",
-        10,
+        (4,),
         _with_negatives(prompt_embeds=torch.Size((1, 512, 4096))),
         {"num_frames": 81},
         height=480,
@@ -132,7 +139,7 @@ def prepare(pipe: Any, denoiser: Any, mode: str, precision: str, compile_mode: s
         compile_decoder(pipe.vae)
 
 
-def picture_call(spec: Pipeline, pipe: Any, device: torch.device) -> Callable[[], Any]:
+def picture_call(spec: Pipeline, pipe: Any, steps: int, device: torch.device) -> Callable[[], Any]:
     torch.manual_seed(1)
     prompts = tree_map(
         lambda shape: torch.randn(shape).to(device, torch.bfloat16),
@@ -143,7 +150,7 @@ def picture_call(spec: Pipeline, pipe: Any, device: torch.device) -> Callable[[]
     return lambda: pipe(
         **prompts,
         **options,
-        num_inference_steps=spec.steps,
+        num_inference_steps=steps,
         generator=torch.Generator().manual_seed(0),
         return_dict=False,
     )[0]
@@ -155,7 +162,7 @@ def steady_state(call: Callable[[], Any], device: torch.device) -> tuple[dict[st
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     samples: list[float] = []
-    while len(samples) < 2 or sum(samples) < TIMED_SECONDS:
+    while sum(samples) < TIMED_SECONDS:
         seconds, pixels = run(call, device)
         samples.append(seconds)
     peak = torch.cuda.max_memory_reserved() / 1e9
@@ -164,18 +171,33 @@ def steady_state(call: Callable[[], Any], device: torch.device) -> tuple[dict[st
 
 def measure(
     spec: Pipeline, mode: str, precision: str, options: argparse.Namespace
-) -> tuple[dict[str, Any], Tensor]:
+) -> Iterator[tuple[str, dict[str, Any], Tensor]]:
+    """For each count of steps: the name of the work, its figures and its pixels."""
     device = torch.device(options.device)
     torch.compiler.reset()
     gc.collect()
     torch.cuda.empty_cache()
     pipe, denoiser = build(spec, options.depth, device)
-    call, start = picture_call(spec, pipe, device), time.perf_counter()
+    calls = {steps: picture_call(spec, pipe, steps, device) for steps in spec.steps}
+    start = time.perf_counter()
     prepare(pipe, denoiser, mode, precision, options.compile_mode)
-    run(call, device)
-    figures: dict[str, Any] = {"first_s": time.perf_counter() - start}
-    steady, pixels = steady_state(call, device)
-    return figures | steady, pixels.float().cpu()
+    run(calls[spec.steps[0]], device)
+    first = {"first_s": time.perf_counter() - start}
+    for steps, call in calls.items():
+        steady, pixels = steady_state(call, device)
+        yield f"{spec.label}, {steps} steps", first | steady, pixels.float().cpu()
+        first = {}
+
+
+def print_table(report: dict[str, Any]) -> None:
+    columns = ("first_s", "steady_s", "peak_gb", "difference")
+    rows = [
+        [work, name, *(f"{figures[key]:.3f}" if key in figures else "" for key in columns)]
+        for work, runs in report["pipelines"].items()
+        for name, figures in runs.items()
+    ]
+    print(f"{report['device']}; differences are from the first mode that was run")
+    print_columns([["pipeline", "mode", *columns], *rows])
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -186,31 +208,33 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument(
         "--compile-mode", choices=("reduce-overhead", "max-autotune"), default="reduce-overhead"
     )
-    parser.add_argument("--steps", type=int, help="by default a usual number for the pipeline")
+    parser.add_argument("--steps", type=int, nargs="+", help="one or more counts of steps")
     parser.add_argument("--size", type=int, help="the picture's height and width")
     parser.add_argument("--depth", type=int, help="blocks of each kind; by default all")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--json", type=Path, help="writes every figure to this file")
+    parser.add_argument("--json", type=Path, help="adds every figure to this file")
     options = parser.parse_args(arguments)
     spec = PIPELINES[options.pipeline]
-    spec = replace(spec, steps=options.steps or spec.steps)
+    spec = replace(spec, steps=tuple(options.steps or spec.steps))
     spec = replace(spec, height=options.size or spec.height, width=options.size or spec.width)
 
     device = timing.device_name(torch.device(options.device))
-    report: dict[str, Any] = {"device": device, "steps": spec.steps, "runs": {}}
-    expected = None
-    for precision in options.precisions:
-        for mode in options.modes:
-            print(f"{mode}, {precision}", file=sys.stderr, flush=True)
-            figures, pixels = measure(spec, mode, precision, options)
-            expected = pixels if expected is None else expected
-            figures["difference"] = float(torch.dist(pixels, expected) / expected.norm())
-            report["runs"][f"{mode}, {precision}"] = figures
-            if options.json:
-                options.json.write_text(json.dumps(report, indent=1) + "\n")
-    print(f"{options.pipeline}, {spec.steps} steps, {device}; differences are from the first row")
-    rows = [[name, *(f"{x:.3f}" for x in row.values())] for name, row in report["runs"].items()]
-    print_columns([["mode", *figures], *rows])
+    report: dict[str, Any] = {"device": device, "pipelines": {}}
+    if options.json and options.json.exists():
+        report = json.loads(options.json.read_text())
+    if report["device"] != device:
+        parser.error(f"{options.json} has the figures of another device, {report['device']}")
+    expected: dict[str, Tensor] = {}
+    for precision, mode in itertools.product(options.precisions, options.modes):
+        name = f"{options.compile_mode if mode == 'compiled' else mode}, {precision}"
+        print(name, file=sys.stderr, flush=True)
+        for work, figures, pixels in measure(spec, mode, precision, options):
+            first = expected.setdefault(work, pixels)
+            figures["difference"] = float(torch.dist(pixels, first) / first.norm())
+            report["pipelines"].setdefault(work, {})[name] = figures
+        if options.json:
+            options.json.write_text(json.dumps(report, indent=1) + "\n")
+    print_table(report)
 
 
 if __name__ == "__main__":

@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(kChannelBlockThreads, Program::kBlocksPerSm)
   thread.load_coefficients(program);
   // The launch bounds leave no spare registers, so a kernel that would need some loads less at
   // once.
-  map_all_steps<(kSpareRegisters > 0 ? kChannelUnroll - 1 : kChannelUnroll)>(program, thread);
+  map_all_steps<(kSpareRegisters > 0 ? kChannelUnroll / 2 : kChannelUnroll)>(program, thread);
 }
 
 template <int kCount, class Program, class Lanes>
