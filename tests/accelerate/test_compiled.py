@@ -41,6 +41,14 @@ def test_a_whole_model_compiles_with_inductor(device, name, compiler):
     assert_matches(infer_fused(compiler(ditfuse.accelerate(model)), inputs), expected)
 
 
+def test_an_mlp_that_was_compiled_by_itself_is_still_called(device, compiler):
+    model, inputs = build("wan", device)
+    expected, counter = infer(model, inputs), CompileCounterWithBackend("eager")
+    blocks_of(ditfuse.accelerate(model))[0].ffn.compile(backend=counter)
+    assert_matches(infer_fused(model, inputs), expected)
+    assert counter.frame_count > 0
+
+
 def test_a_model_that_was_compiled_first_follows_accelerate_and_restore(device, compiler):
     model, inputs = build("wan", device)
     compiled = compiler(model, backend="eager")

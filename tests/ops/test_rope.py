@@ -17,6 +17,15 @@ def test_a_gradient_for_an_absent_k_is_refused(device, meta):
         torch.ops.ditfuse.qk_norm_rope_backward(q, q, 1, q, *[None] * 5)
 
 
+def test_a_sample_keeps_its_bits_beside_others_that_share_its_tables(make):
+    (q, k), weight = make.fp32(2, 3, 50, 32, 64), make.fp32(2048)
+    tables = make.fp32(2, 1, 50, 32, 64)
+    together = rope(q, k, weight, weight, *tables)
+    verify(together)
+    alone = rope(q[1:2], k[1:2], weight, weight, *tables)
+    assert_same_bits(alone.function(), [result[1:2] for result in together.function()])
+
+
 def test_the_stand_in_for_an_absent_k_may_be_differentiated(make):
     q = make.fp32(3, 2, 8).requires_grad_()
     result, empty = torch.ops.ditfuse.qk_norm_rope(q, *[None] * 5)

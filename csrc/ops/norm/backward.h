@@ -35,7 +35,7 @@ struct NormBackwardProgram : NormBackward {
   }
 
   static constexpr bool kTakesIndex = true;
-  static constexpr bool kTakesTurns = !kResidual;  // That form has no registers for another loop.
+  static constexpr bool kTakesTurns = false;  // It has no registers for another loop.
   DITFUSE_HOST_DEVICE int choice(uint32_t row) const { return sum.index.choice(row); }
 
   DITFUSE_NO_EXEC_CHECK

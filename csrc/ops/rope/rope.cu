@@ -232,16 +232,17 @@ int64_t count_head_threads(const Rope& rope) {
 
 // How many groups a token's heads are split into. Larger groups spread a fixed overhead,
 // a block-wide barrier or idle threads, over more heads. Smaller ones finish sooner, which matters
-// most when each head has tables of its own to wait for, unless another sample has left them in L2.
+// most when each head has tables of its own to wait for. The groups fix the order of a sum
+// across heads, so they must not depend on the batch.
 int64_t count_head_groups(const Rope& rope, const RopeSide& side) {
   const int64_t threads_per_head = std::max<int64_t>(count_head_threads(rope), 1),
                 heads = std::max(side.heads, 1);
   const bool has_overhead =
       side.across_heads || threads_per_head * kChannelsPerThread > rope.head_size;
   const int most = heads_per_thread(info(side.x.tokens.dtype).size);
-  const bool shares_tables =
-      side.across_heads && TokenOrder::of(rope.cos.tokens, side.tokens).samples > 1;
-  const int best = rope.cos.head_stride != 0 ? (shares_tables ? 4 : 2) : has_overhead ? most : 6;
+  const int best = rope.cos.head_stride != 0 ? (side.across_heads ? 4 : 2)
+                   : has_overhead            ? most
+                                             : 6;
   const int64_t room = side.across_heads ? kMaxRopeThreads / threads_per_head : heads;
   return std::max(std::min(ceil_div(heads, best), room), ceil_div(heads, most));
 }

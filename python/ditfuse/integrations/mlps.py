@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ditfuse._core.torch_private import attribute
+from ditfuse._core.torch_private import attribute, is_compiled
 from ditfuse.integrations.formulas import SILU, Formula
 from ditfuse.integrations.fp8_inputs import Fp8, activate_for, is_fp8, wanted_by
 from ditfuse.integrations.quantized import Activation
@@ -35,7 +35,7 @@ def plan(mlp: Any) -> tuple[Fp8, Callable[[Activation], Any], Callable[[Any], Te
     Memory peaks in the second, so the caller should drop the input before it.
     """
     layers = attribute(mlp, "net")
-    if isinstance(layers, nn.ModuleList) and _GELU_MLP.fits(mlp):
+    if isinstance(layers, nn.ModuleList) and _GELU_MLP.fits(mlp) and not is_compiled(mlp):
         up, _, down = layers
         if not is_fp8(down):
             return None, up, down
