@@ -16,6 +16,10 @@ inline constexpr int kSpareRegisters = 8;
 inline constexpr int kSpareRegisters = 0;
 #endif
 
+// A program for which that is not enough specializes this.
+template <class Program>
+inline constexpr int kSpareRegistersOf = kSpareRegisters;
+
 // Lowers `wanted` until a block of `max_threads` fits on an SM. Registers are allocated in eights.
 constexpr DITFUSE_HOST_DEVICE int limit_registers(int wanted, int max_threads) {
   const int fitting = kRegistersPerSm / max_threads / 8 * 8, most = fitting < 255 ? fitting : 255;
@@ -23,8 +27,9 @@ constexpr DITFUSE_HOST_DEVICE int limit_registers(int wanted, int max_threads) {
 }
 
 // For __maxnreg__.
+template <class Program>
 constexpr DITFUSE_HOST_DEVICE int register_cap(int wanted, int max_threads) {
-  return limit_registers(wanted + kSpareRegisters, max_threads);
+  return limit_registers(wanted + kSpareRegistersOf<Program>, max_threads);
 }
 
 }  // namespace ditfuse

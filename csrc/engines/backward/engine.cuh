@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 
 // With nothing to sum, a group takes a single row as in a forward, and needs fewer registers.
 template <class Program, class Group, int kRegisters>
-__global__ void __maxnreg__(register_cap(kRegisters, kMaxBackwardThreads))
+__global__ void __maxnreg__(register_cap<Program>(kRegisters, kMaxBackwardThreads))
     frozen_kernel(Overlap overlap, RowPrefetch prefetch, uint32_t rows, int width,
                   const __grid_constant__ Program program) {
   const uint32_t row = blockIdx.x * blockDim.y + threadIdx.y;

@@ -65,7 +65,7 @@ class ScratchAccumulators {
   DITFUSE_HOST_DEVICE void wait_for_block(const Pass&) const {}
 
   // Calls write(row of the target) if this group is the one to write the sum out.
-  template <class Write>
+  template <bool kTakesTurns, class Write>
   DITFUSE_HOST_DEVICE void finish(const Pass&, const SlotSum&, uint32_t item, Write&& write) const {
     write(item);
   }
@@ -183,7 +183,7 @@ DITFUSE_HOST_DEVICE void process_item(const Program& program, const Pass& pass, 
   accumulators.wait_for_block(pass);
   each_sum([&](const SlotSum& sum) {
     group.synchronize();
-    accumulators.finish(pass, sum, item, [&](uint32_t row) {
+    accumulators.template finish<Program::kTakesTurns>(pass, sum, item, [&](uint32_t row) {
       write_sum(group, accumulators, sum, pass.width, row);
     });
   });

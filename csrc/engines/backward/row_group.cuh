@@ -126,14 +126,14 @@ class SharedAccumulators {
 
   // With reduces_in_block, the slots are dealt out to the block's groups. The group that gets a
   // slot adds up every group's sums for it, and writes the block's partial row.
-  template <class Write>
+  template <bool kTakesTurns, class Write>
   DITFUSE_DEVICE void finish(const Pass& pass, const SlotSum& sum, uint32_t item,
                              Write&& write) const {
     if (pass.reduces_in_block) {
       if (sum.position % blockDim.y != threadIdx.y) return;
       merge(sum);
     }
-    write(pass.reduces_in_block ? item / blockDim.y : item);
+    write(!pass.reduces_in_block ? item : kTakesTurns ? item / blockDim.y : blockIdx.x);
   }
 
  private:

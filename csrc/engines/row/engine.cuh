@@ -24,7 +24,7 @@ DITFUSE_DEVICE Group make_group([[maybe_unused]] const Program& program, int wid
 // Registers are capped because the compiler would otherwise use so many that too few rows fit on an
 // SM to keep memory busy.
 template <class Program, class Group, int kRegisters, int kMaxThreads>
-__global__ void __maxnreg__(register_cap(kRegisters, kMaxThreads))
+__global__ void __maxnreg__(register_cap<Program>(kRegisters, kMaxThreads))
     row_kernel(Overlap overlap, RowPrefetch prefetch, const __grid_constant__ Program program) {
   const uint32_t number = blockIdx.x * blockDim.y + threadIdx.y;
   const bool has_row = number < program.rows;

@@ -232,6 +232,10 @@ struct FusedNormProgram : FusedNorm<Output> {
   }
 };
 
+template <>
+inline constexpr int kSpareRegistersOf<FusedNormProgram<Fp8Rows, false, false>> =
+    3 * kSpareRegisters;
+
 template <class Output>
 void run_cpu(const RmsNorm<Output>& norm);
 template <class Output>

@@ -146,6 +146,11 @@ struct SpecializedFusedNorm {
   }
 };
 
+template <class Output, class T>
+inline constexpr int
+    kSpareRegistersOf<SpecializedFusedNorm<Output, true, PackedTile<T, 8, 3>, float>> =
+        2 * kSpareRegisters;
+
 // A weight and a scale, and perhaps a shift, all of the activations' dtype. The scale's table may
 // be a single number. That and a shift for every token make it `shift + gate * norm(x)`, the
 // residual of a sandwich norm.

@@ -96,7 +96,8 @@ struct PackedRopeBackward : RopeBackward {
         if (h < place.live_heads) group.tile.thread.prefetch_l2(from);
       }
     }
-    if (group.tile.thread.rotates() && place.live_heads > 0) {
+    // Only sm_90 has the registers to prefetch the tables too.
+    if (kSpareRegisters == 0 && group.tile.thread.rotates() && place.live_heads > 0) {
       group.tile.thread.prefetch_tables_l2(cos.at(place.token, place.first_head), tables);
     }
   }
@@ -173,7 +174,9 @@ struct PackedRopeBackward : RopeBackward {
         Thread::each([&](int i) { weight_terms[h * kChannelsPerThread + i] = g[h][i] * n[i]; });
       });
     } else {
-      with_next([&](uint32_t next) { prefetch_row_l2(group, next); });
+      // Only sm_90 has the registers for this prefetch.
+      if constexpr (kSpareRegisters == 0)
+        with_next([&](uint32_t next) { prefetch_row_l2(group, next); });
       DITFUSE_UNROLL
       for (int h = 0; h < kHeads; ++h) {
         if (place.first_head + h >= side.heads) break;
