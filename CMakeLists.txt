@@ -46,8 +46,6 @@ if(NOT DITFUSE_CPU_ONLY)
 endif()
 
 add_library(kernels OBJECT ${cuda_sources} ${kernel_sources})
-# A CPU kernel is a series of loops with one or two instructions of work in each.
-target_compile_options(kernels PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-funroll-loops>)
 
 add_library(bindings OBJECT ${binding_sources})
 target_include_directories(bindings SYSTEM PRIVATE "${torch_dir}/include")

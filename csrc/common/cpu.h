@@ -53,17 +53,25 @@ void with_best_instructions(const F& f) {
   with_baseline(f);
 }
 
-// Calls f(item) for `count` items in parallel. `elements` estimates the work in one item, so that a
-// small job stays on one thread.
+// Calls f(begin, end) in parallel, for ranges that cover `count` items. `elements` estimates the
+// work in one item, so that a small job stays on one thread.
 template <class F>
-void parallel_for(int64_t count, int64_t elements, F f) {
+void parallel_ranges(int64_t count, int64_t elements, F f) {
   constexpr int64_t kMinElementsPerThread = 16384;
   const auto work = [](int64_t begin, int64_t end, void* context) {
-    with_best_instructions([&] {
-      for (int64_t item = begin; item < end; ++item) (*static_cast<const F*>(context))(item);
-    });
+    (*static_cast<const F*>(context))(begin, end);
   };
   thread_pool(count, std::max<int64_t>(kMinElementsPerThread / elements, 1), work, &f);
+}
+
+// The same for f(item), which is compiled for each instruction set.
+template <class F>
+void parallel_for(int64_t count, int64_t elements, F f) {
+  parallel_ranges(count, elements, [&](int64_t begin, int64_t end) {
+    with_best_instructions([&] {
+      for (int64_t item = begin; item < end; ++item) f(item);
+    });
+  });
 }
 
 }  // namespace ditfuse

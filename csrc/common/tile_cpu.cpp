@@ -3,67 +3,56 @@
 #include "common/cpu.h"
 
 #ifdef __x86_64__
-#include <immintrin.h>
+#include "common/lane_dtypes_cpu.h"
 #endif
 
 namespace ditfuse {
 namespace {
 
-// These convert 16-bit values a vector at a time, with the same results as to_float and from_float
-// but in fewer instructions than the compiler generates. They return how many values they
-// converted, and leave the tail to the caller.
+// These convert whole vectors, in fewer instructions than the compiler generates. They return how
+// many values they converted, and leave the tail to the caller.
 #ifdef __x86_64__
-[[gnu::target("avx2,f16c")]] int load_vectors(const Span& from, float* to, int count) {
-  const auto* const groups = reinterpret_cast<const __m128i*>(from.data);
-  const int eights = count / 8;
-  if (from.dtype == DType::kFloat16) {
-    for (int i = 0; i < eights; ++i) {
-      _mm256_storeu_ps(to + 8 * i, _mm256_cvtph_ps(_mm_loadu_si128(groups + i)));
-    }
-  } else {
-    for (int i = 0; i < eights; ++i) {
-      const __m256i low = _mm256_cvtepu16_epi32(_mm_loadu_si128(groups + i));
-      _mm256_storeu_ps(to + 8 * i, _mm256_castsi256_ps(_mm256_slli_epi32(low, 16)));
-    }
-  }
-  return 8 * eights;
-}
-
-[[gnu::target("avx2")]] __m256i bfloat16_bits(__m256 values) {
-  const __m256i bits = _mm256_castps_si256(values);
-  const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
-  const __m256i sum = _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), odd);
-  const __m256i nan = _mm256_castps_si256(_mm256_cmp_ps(values, values, _CMP_UNORD_Q));
-  return _mm256_blendv_epi8(_mm256_srli_epi32(sum, 16), _mm256_set1_epi32(0x7fc0), nan);
-}
-
-[[gnu::target("avx2,f16c")]] int store_vectors(const float* from, const Span& to, int count) {
-  char* const data = to.data;
+DITFUSE_BEGIN_AVX2
+template <class T>
+int load_vectors(const T* from, float* to, int count) {
   int i = 0;
-  if (to.dtype == DType::kFloat16) {
-    for (; i + 8 <= count; i += 8) {
-      const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT);
-      _mm_storeu_si128(reinterpret_cast<__m128i*>(data + 2 * i), halves);
-    }
-  } else {
-    for (; i + 16 <= count; i += 16) {
-      // The pack instruction interleaves its two operands in blocks of four; the permute undoes
-      // that.
-      const __m256i mixed = _mm256_packus_epi32(bfloat16_bits(_mm256_loadu_ps(from + i)),
-                                                bfloat16_bits(_mm256_loadu_ps(from + i + 8)));
-      _mm256_storeu_si256(reinterpret_cast<__m256i*>(data + 2 * i),
-                          _mm256_permute4x64_epi64(mixed, _MM_SHUFFLE(3, 1, 2, 0)));
-    }
-  }
+  for (; i + avx2::kLanes <= count; i += avx2::kLanes)
+    avx2::store_lanes(to + i, avx2::load_lanes(from + i));
+  for (; i + 8 <= count; i += 8) avx2::store_vector(to + i, avx2::load_vector(from + i));
   return i;
 }
+
+template <class T>
+int store_vectors(const float* from, T* to, int count) {
+  int i = 0;
+  for (; i + avx2::kLanes <= count; i += avx2::kLanes)
+    avx2::store_lanes(to + i, avx2::load_lanes(from + i));
+  for (; i + 8 <= count; i += 8) avx2::store_vector(to + i, avx2::load_vector(from + i));
+  return i;
+}
+
+int round_vectors(DType dtype, float* values, int count) {
+  int i = 0;
+  for (; i + avx2::kLanes <= count; i += avx2::kLanes)
+    avx2::store_lanes(values + i, avx2::round_lanes(dtype, avx2::load_lanes(values + i)));
+  return i;
+}
+DITFUSE_END_AVX2
 #else
-int load_vectors(const Span&, float*, int) { return 0; }
-int store_vectors(const float*, const Span&, int) { return 0; }
+int load_vectors(const void*, float*, int) { return 0; }
+int store_vectors(const float*, void*, int) { return 0; }
+int round_vectors(DType, float*, int) { return 0; }
 #endif
 
-bool has_vector_path(const Span& span) {
-  return span.dtype != DType::kFloat32 && span.stride == sizeof(uint16_t) && cpu_has_avx2();
+// Returns convert(elements) if the span can be converted in vectors, and otherwise 0.
+template <class Convert>
+int convert_vectors(const Span& span, Convert convert) {
+  int done = 0;
+  with_float_type(span.dtype, [&](auto type) {
+    if (span.stride == sizeof type && cpu_has_avx2())
+      done = convert(reinterpret_cast<decltype(type)*>(span.data));
+  });
+  return done;
 }
 
 // Calls f(i, element) for i in [begin, end). Strides of 1 and 2 are made compile-time constants, so
@@ -92,17 +81,46 @@ void each_element(const Span& span, int begin, int end, const F& f) {
 }  // namespace
 
 void load_floats(const Span& from, float* to, int count) {
-  const int done = has_vector_path(from) ? load_vectors(from, to, count) : 0;
+  const int done = convert_vectors(from, [&](auto* data) { return load_vectors(data, to, count); });
   if (done == count) return;
   each_element(from, done, count, [to](int64_t i, auto element) { to[i] = to_float(element); });
 }
 
 void store_floats(const float* from, const Span& to, int count) {
-  const int done = has_vector_path(to) ? store_vectors(from, to, count) : 0;
+  const int done =
+      convert_vectors(to, [&](auto* data) { return store_vectors(from, data, count); });
   if (done == count) return;
   each_element(to, done, count, [from](int64_t i, auto& element) {
     element = from_float<std::decay_t<decltype(element)>>(from[i]);
   });
+}
+
+void round_floats(DType dtype, float* values, int count) {
+  if (dtype == DType::kFloat32) return;
+  const int done = cpu_has_avx2() ? round_vectors(dtype, values, count) : 0;
+  with_float_type(dtype, [&](auto type) {
+    for (int i = done; i < count; ++i) values[i] = to_float(from_float<decltype(type)>(values[i]));
+  });
+}
+
+void store_fp8s(const float* from, char* to, int count) {
+  with_best_instructions([=] {
+    const float* const floats = from;
+    char* __restrict const bytes = to;
+    for (int i = 0, end = count; i < end; ++i) bytes[i] = static_cast<char>(to_fp8(floats[i]));
+  });
+}
+
+// Magnitudes are ordered as their bits are, with NaN last, and an integer maximum vectorises.
+float largest_magnitude(const float* values, int count) {
+  int32_t result = 0;
+  with_best_instructions([&] {
+    int32_t largest = 0;
+    for (int i = 0; i < count; ++i)
+      largest = std::max(largest, bit_cast<int32_t>(fabsf(values[i])));
+    result = largest;
+  });
+  return bit_cast<float>(result);
 }
 
 }  // namespace ditfuse

@@ -13,6 +13,10 @@ namespace ditfuse {
 
 void load_floats(const Span& from, float* to, int count);
 void store_floats(const float* from, const Span& to, int count);
+void round_floats(DType dtype, float* values, int count);
+void store_fp8s(const float* from, char* to, int count);
+// NaN if any value is.
+float largest_magnitude(const float* values, int count);
 
 // Several short tiles fit in L1. A long tile holds the whole row of any common model, so that a
 // norm converts the row once instead of in every sweep.
@@ -71,16 +75,15 @@ class CpuTile {
   void store_gradient(const Span& span, const Values& values) const { store(span, values); }
   void prefetch_l1(const Span&, int) const {}
 
-  void round(DType dtype, Values& values) const { round_values(*this, dtype, values); }
+  void round(DType dtype, Values& values) const { round_floats(dtype, values.data(), count_); }
 
   float largest_rounded(DType dtype, const Values& values) const {
-    return round_largest(*this, dtype, values);
+    // Rounding keeps the order, so only the maximum is rounded.
+    return round_to(dtype, largest_magnitude(values.data(), count_));
   }
 
   void store_fp8(char* row, const Values& values) const {
-    char* __restrict const bytes = row + begin_;
-    const float* const floats = values.data();
-    each([&](int i) { bytes[i] = static_cast<char>(to_fp8(floats[i])); });
+    store_fp8s(values.data(), row + begin_, count_);
   }
 
   template <class F>

@@ -120,19 +120,6 @@ class CpuChannelReduction {
       Pair<float> partial = get(lane);
       program.add(partial, first_step, block.coefficients(lane), inputs);
       set(lane, partial);
-      counts_[lane] += kCount;
-    }
-  }
-
-  // Merges the lanes into the first, in a fixed tree.
-  void merge(int lanes) {
-    while (lanes > 1) {
-      const int kept = (lanes + 1) / 2;
-      for (int lane = 0; lane + kept < lanes; ++lane) {
-        set(lane, Program::merge(get(lane), counts_[lane], get(lane + kept), counts_[lane + kept]));
-        counts_[lane] += counts_[lane + kept];
-      }
-      lanes = kept;
     }
   }
 
@@ -146,9 +133,9 @@ class CpuChannelReduction {
 
   alignas(64) float firsts_[kChannelCpuLanes] = {};
   alignas(64) float seconds_[kChannelCpuLanes] = {};
-  alignas(64) int counts_[kChannelCpuLanes] = {};
 };
 
+// For channels-last inputs, where each lane is a channel.
 template <class Program>
 void run_channel_reduction(const Program& program) {
   each_channel_block(program, [&](auto& block) {
@@ -157,11 +144,7 @@ void run_channel_reduction(const Program& program) {
     for (; step + kChannelUnroll <= block.steps; step += kChannelUnroll)
       reduction.template add<kChannelUnroll>(program, block, step, block.lanes);
     for (; step < block.steps; ++step) reduction.template add<1>(program, block, step, block.lanes);
-    if (block.last_lanes > 0) reduction.template add<1>(program, block, step, block.last_lanes);
-    // The lanes of a plane all belong to one channel.
-    const bool planar = program.pass.shape.planar;
-    if (planar) reduction.merge(block.lanes);
-    for (int lane = 0; lane < (planar ? 1 : block.lanes); ++lane)
+    for (int lane = 0; lane < block.lanes; ++lane)
       program.partials.of(block.channel(lane))[block.block.chunk] = {reduction.get(lane)};
   });
 }

@@ -1,4 +1,5 @@
 #include "engines/backward/engine_cpu.h"
+#include "ops/avx2_cpu.h"
 #include "ops/norm/backward.h"
 #include "ops/norm/norm.h"
 
@@ -6,14 +7,17 @@ namespace ditfuse {
 
 template <class Output>
 void run_cpu(const RmsNorm<Output>& norm) {
-  run_rows(norm);
+  if (!try_avx2<RmsNorm<Output>>(norm)) run_rows(norm);
 }
 
 template <class Output>
 void run_cpu(const FusedNorm<Output>& norm) {
   with_constant(norm.residual.present(), [&](auto residual) {
-    if (norm.has_tables()) return run_rows(FusedNormProgram<Output, residual, true>{norm});
-    run_rows(FusedNormProgram<Output, residual, false>{norm});
+    constexpr bool kResidual = residual;
+    with_constant(norm.has_tables(), [&](auto tables) {
+      using Program = FusedNormProgram<Output, kResidual, tables>;
+      if (!try_avx2<Program>(norm)) run_rows(Program{norm});
+    });
   });
 }
 
@@ -24,7 +28,8 @@ template void run_cpu(const FusedNorm<Fp8Rows>&);
 
 void run_cpu(const Backward<NormBackward>& job) {
   with_constant(job.op.residual.present(), [&](auto residual) {
-    run_backward<kLongTile>(NormBackwardProgram<residual>{job.op}, job);
+    using Program = NormBackwardProgram<residual>;
+    if (!try_avx2<Program>(job.op, job)) run_backward<kLongTile>(Program{job.op}, job);
   });
 }
 

@@ -1,9 +1,11 @@
 #include "engines/backward/engine_cpu.h"
+#include "ops/avx2_cpu.h"
 #include "ops/rope/rope.h"
 
 namespace ditfuse {
 
 void run_cpu(const Rope& rope) {
+  if (try_avx2<Rope>(rope)) return;
   cpu_variant<Rope>.count_launch();
   for (const RopeSide& side : rope.sides) {
     if (side.rows() == 0) continue;
@@ -16,7 +18,8 @@ void run_cpu(const Rope& rope) {
 }
 
 void run_cpu(const Backward<RopeBackward>& job) {
-  run_backward<kShortTile>(GeneralRopeBackward{job.op}, job);
+  using Program = GeneralRopeBackward;
+  if (!try_avx2<Program>(job.op, job)) run_backward<kShortTile>(Program{job.op}, job);
 }
 
 }  // namespace ditfuse

@@ -1,0 +1,45 @@
+#ifdef __x86_64__
+#include "ops/residual/avx2_cpu.h"
+
+#include "engines/backward/engine_cpu.h"
+#include "ops/avx2_cpu.h"
+
+DITFUSE_BEGIN_AVX2
+namespace ditfuse::avx2 {
+namespace {
+
+[[gnu::flatten]] void forward(const GatedResidual& op, uint32_t row, int64_t begin, int64_t end) {
+  const DenseRow residual = dense_row(op.residual, row), update = dense_row(op.update, row);
+  const DenseRow out = dense_row(op.out, row);
+  const DenseGate gate = DenseGate::of(op.gate, 1.0f, row, op.index.choice(row));
+  const DType gate_dtype = op.gate_dtype, product_dtype = op.product_dtype;
+  each_tile(begin, end, [&](const auto& tile) {
+    const Lanes product = round_lanes(gate_dtype, gate.load(tile)) * tile.load(update);
+    tile.store(out, round_lanes(product_dtype, product) + tile.load(residual));
+  });
+}
+
+[[gnu::flatten]] void backward(const GatedResidualBackward& op, const Sink& sink, uint32_t row,
+                               int choice, uint32_t) {
+  const DenseRow incoming = dense_row(op.grad_sum, row);
+  const SumGradients gradients = SumGradients::of(op, sink, row, choice);
+  each_tile(0, op.width, [&](const auto& tile) { gradients.propagate(tile, tile.load(incoming)); });
+}
+
+}  // namespace
+
+bool run(const GatedResidual& op) {
+  if (!are_dense(op.residual, op.update, op.out) || !is_dense(op.gate)) return false;
+  each_run(op.rows, op.width, [&](auto... run) { forward(op, run...); });
+  return true;
+}
+
+bool run(const GatedResidualBackward& op, const PlannedPass& pass) {
+  if (!is_dense(op)) return false;
+  run_backward_rows(GatedResidualBackwardProgram{op}, pass, backward);
+  return true;
+}
+
+}  // namespace ditfuse::avx2
+DITFUSE_END_AVX2
+#endif
