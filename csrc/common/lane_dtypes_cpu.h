@@ -2,7 +2,7 @@
 // from_float, except for a NaN's payload.
 #pragma once
 
-#include "common/dtype.h"
+#include "common/fp8.h"
 #include "common/lanes_cpu.h"
 
 DITFUSE_BEGIN_AVX2
@@ -82,6 +82,37 @@ inline void store_lanes(BFloat16* to, const Lanes& values) {
   const Lanes x = without_payloads(values);
   _mm256_storeu_si256(groups, to_bfloat16s(x.a, x.b));
   _mm256_storeu_si256(groups + 1, to_bfloat16s(x.c, x.d));
+}
+
+// The steps are those of to_fp8. The results are 32-bit, and the sign is still to be added.
+inline __m256i to_fp8_magnitudes(__m256 x) {
+  const __m256 size =
+      _mm256_min_ps(_mm256_set1_ps(kFp8Max), _mm256_andnot_ps(_mm256_set1_ps(-0.0f), x));
+  const __m256i bits = _mm256_castps_si256(size);
+  const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 20), _mm256_set1_epi32(1));
+  const __m256i normal = _mm256_srli_epi32(
+      _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7ffff - (120 << 23))), odd), 20);
+  const __m256 rounder = _mm256_set1_ps(0x1p14f);
+  const __m256i subnormal =
+      _mm256_sub_epi32(_mm256_castps_si256(size + rounder), _mm256_castps_si256(rounder));
+  const __m256 is_subnormal = _mm256_cmp_ps(size, _mm256_set1_ps(0x1p-6f), _CMP_LT_OQ);
+  return _mm256_blendv_epi8(normal, subnormal, _mm256_castps_si256(is_subnormal));
+}
+
+inline void store_fp8_lanes(char* to, const Lanes& values) {
+  const auto to_bytes = [&](__m256i a, __m256i b, __m256i c, __m256i d) {
+    return _mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
+  };
+  // Packing saturates, which keeps each sign and makes a NaN's large magnitude 0x7f.
+  const Lanes x = without_payloads(values);
+  const __m256i signs = to_bytes(_mm256_castps_si256(x.a), _mm256_castps_si256(x.b),
+                                 _mm256_castps_si256(x.c), _mm256_castps_si256(x.d));
+  const __m256i magnitudes = to_bytes(to_fp8_magnitudes(x.a), to_fp8_magnitudes(x.b),
+                                      to_fp8_magnitudes(x.c), to_fp8_magnitudes(x.d));
+  const __m256i bytes =
+      _mm256_or_si256(magnitudes, _mm256_and_si256(signs, _mm256_set1_epi8(-0x80)));
+  const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_permutevar8x32_epi32(bytes, order));
 }
 
 inline Lanes round_lanes(DType dtype, const Lanes& x) {

@@ -17,6 +17,9 @@ bool are_dense(const Operands&... operands) {
   return ((!operands.present() || operands.is_dense(operands.dtype)) && ...);
 }
 
+// `count`, rounded up to whole tiles.
+inline int64_t padded(int64_t count) { return ceil_div(count, kLanes) * kLanes; }
+
 // A row with contiguous columns, which may be absent.
 struct DenseRow {
   char* data = nullptr;
@@ -117,7 +120,7 @@ class KeptRow {
 
   explicit KeptRow(LongFloats& buffer) : values_(buffer.data()) {}
 
-  KeptRow from(int column) const {
+  KeptRow from(int64_t column) const {
     KeptRow later = *this;
     later.values_ += column;
     return later;
@@ -151,13 +154,13 @@ inline double sum_row(int64_t width, F&& f) {
   return total;
 }
 
-// The same for two sums in one sweep.
+// The same for two sums in one sweep, over the columns from `first` to `last`.
 template <class F>
-inline Pair<double> sum_row_twice(int64_t width, F&& f) {
+inline Pair<double> sum_row_twice(int64_t first, int64_t last, F&& f) {
   Pair<double> totals{0.0, 0.0};
-  for (int64_t begin = 0; begin < width; begin += kShortTile) {
+  for (int64_t begin = first; begin < last; begin += kShortTile) {
     Pair<Lanes> partial{broadcast(0.0f), broadcast(0.0f)};
-    each_tile(begin, std::min<int64_t>(begin + kShortTile, width), [&](const auto& tile) {
+    each_tile(begin, std::min<int64_t>(begin + kShortTile, last), [&](const auto& tile) {
       const Pair<Lanes> updated = f(tile, partial);
       partial.first = tile.select(updated.first, partial.first);
       partial.second = tile.select(updated.second, partial.second);

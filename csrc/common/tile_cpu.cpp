@@ -37,11 +37,19 @@ int round_vectors(DType dtype, float* values, int count) {
     avx2::store_lanes(values + i, avx2::round_lanes(dtype, avx2::load_lanes(values + i)));
   return i;
 }
+
+int store_fp8_vectors(const float* from, char* to, int count) {
+  int i = 0;
+  for (; i + avx2::kLanes <= count; i += avx2::kLanes)
+    avx2::store_fp8_lanes(to + i, avx2::load_lanes(from + i));
+  return i;
+}
 DITFUSE_END_AVX2
 #else
 int load_vectors(const void*, float*, int) { return 0; }
 int store_vectors(const float*, void*, int) { return 0; }
 int round_vectors(DType, float*, int) { return 0; }
+int store_fp8_vectors(const float*, char*, int) { return 0; }
 #endif
 
 // Returns convert(elements) if the span can be converted in vectors, and otherwise 0.
@@ -104,11 +112,8 @@ void round_floats(DType dtype, float* values, int count) {
 }
 
 void store_fp8s(const float* from, char* to, int count) {
-  with_best_instructions([=] {
-    const float* const floats = from;
-    char* __restrict const bytes = to;
-    for (int i = 0, end = count; i < end; ++i) bytes[i] = static_cast<char>(to_fp8(floats[i]));
-  });
+  const int done = cpu_has_avx2() ? store_fp8_vectors(from, to, count) : 0;
+  for (int i = done; i < count; ++i) to[i] = static_cast<char>(to_fp8(from[i]));
 }
 
 // Magnitudes are ordered as their bits are, with NaN last, and an integer maximum vectorises.

@@ -37,17 +37,23 @@ inline Lanes small_power_of_two(const Lanes& x) {
   return zero_where(x < broadcast(-126.0f), normal_power_of_two(x));
 }
 
-// 1 / (1 + 2^x)
-inline Lanes logistic(const Lanes& x) {
-  const Lanes one = broadcast(1.0f), power = normal_power_of_two(max(broadcast(-126.0f), x));
-  return one / (one + where(broadcast(127.0f) < x, broadcast(INFINITY), power));
+// 1 + 2^x
+inline Lanes logistic_denominator(const Lanes& x) {
+  const Lanes power = normal_power_of_two(max(broadcast(-126.0f), x));
+  return broadcast(1.0f) + where(broadcast(127.0f) < x, broadcast(INFINITY), power);
 }
+
+inline Lanes reciprocal(const Lanes& x) { return broadcast(1.0f) / x; }
 
 inline Lanes logistic_product_derivative(const Lanes& x, const Lanes& s, const Lanes& rate) {
   return fma(x * fma(-s, s, s), rate, s);
 }
 
-inline Lanes sigmoid(const Lanes& x) { return logistic(broadcast(-1.44269504f) * x); }
+inline Lanes sigmoid_denominator(const Lanes& x) {
+  return logistic_denominator(broadcast(-1.44269504f) * x);
+}
+
+inline Lanes sigmoid(const Lanes& x) { return reciprocal(sigmoid_denominator(x)); }
 inline Lanes value(Silu, const Lanes& x) { return x * sigmoid(x); }
 
 inline Lanes derivative(Silu, const Lanes& x) {
@@ -55,7 +61,7 @@ inline Lanes derivative(Silu, const Lanes& x) {
 }
 
 inline Lanes tanh_gate(const Lanes& x) {
-  return logistic(x * polynomial(x * x, -2.3022082f, -0.10294324f));
+  return reciprocal(logistic_denominator(x * polynomial(x * x, -2.3022082f, -0.10294324f)));
 }
 
 inline Lanes value(GeluTanh, const Lanes& x) { return x * tanh_gate(x); }

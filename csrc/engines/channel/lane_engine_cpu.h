@@ -17,27 +17,33 @@ struct ChannelRows {
   DenseRow first, second, output;
 };
 
-// A run of one plane, or several channels of a run of positions.
+// Several channels over one chunk of positions. The processor prefetches only a long run of
+// channels, and it can overlap the work on small planes only if it is given several at once.
 struct WideBlock {
-  // The processor prefetches only a long run of consecutive channels.
-  static constexpr int kMaxChannels = 512;
+  static constexpr int kMaxChannels = kShortTile;
+  static constexpr int kMaxPlanes = kShortTile / kLanes;
 
   const ChannelPass& pass;
   ChannelBlock chunk;
-  uint32_t channel;  // the first, within the sample
+  uint32_t first_channel;  // within the sample
   int channels;
 
   // Counts through the batch, as the programs do.
-  int64_t first_channel() const { return chunk.sample * pass.shape.channels + channel; }
+  int64_t channel(int i) const { return chunk.sample * pass.shape.channels + first_channel + i; }
 
-  DenseRow row(const Operand& operand, uint32_t position) const {
-    if (!operand.present()) return {};
-    return dense_row(pass.at(operand, chunk.sample, channel, chunk.first_position + position));
+  ChannelPartials::Entry& entry(const ChannelPartials& partials, int i) const {
+    return partials.of(channel(i))[chunk.chunk];
   }
 
-  ChannelRows rows(uint32_t position) const {
-    return {row(pass.inputs[0], position), row(pass.inputs[1], position),
-            row(pass.output, position)};
+  DenseRow row(const Operand& operand, int i, uint32_t position) const {
+    if (!operand.present()) return {};
+    return dense_row(
+        pass.at(operand, chunk.sample, first_channel + i, chunk.first_position + position));
+  }
+
+  ChannelRows rows(int i, uint32_t position) const {
+    return {row(pass.inputs[0], i, position), row(pass.inputs[1], i, position),
+            row(pass.output, i, position)};
   }
 };
 
@@ -46,7 +52,8 @@ template <class F>
 inline void each_block(const ChannelPass& given, const F& f) {
   const ChannelShape& shape = given.shape;
   ChannelPass pass = given;
-  const int64_t most = shape.planar ? 1 : WideBlock::kMaxChannels;
+  const int64_t most = shape.planar ? std::max<int64_t>(kShortTile / padded(shape.positions), 1)
+                                    : WideBlock::kMaxChannels;
   pass.plan.channel_blocks = static_cast<uint32_t>(ceil_div(shape.channels, most));
   const int64_t elements =
       ceil_div(shape.samples * shape.channels * shape.positions, pass.blocks());
@@ -65,14 +72,13 @@ template <int kCount>
 class ChannelColumns {
  public:
   explicit ChannelColumns(const WideBlock& block) {
-    for (auto& values : values_)
-      std::fill_n(values, ceil_div(block.channels, kLanes) * kLanes, 0.0f);
+    for (auto& values : values_) std::fill_n(values, padded(block.channels), 0.0f);
   }
 
   template <class Program>
   ChannelColumns(const WideBlock& block, const Program& program) : ChannelColumns(block) {
     for (int channel = 0; channel < block.channels; ++channel) {
-      const auto own = program.coefficients(block.first_channel() + channel);
+      const auto own = program.coefficients(block.channel(channel));
       for (int i = 0; i < kCount; ++i) values_[i][channel] = own[i];
     }
   }
@@ -92,22 +98,52 @@ class ChannelColumns {
 template <class Program>
 inline constexpr int kCoefficients = sizeof(typename Program::Coefficients) / sizeof(float);
 
-// Stores element(k, tile, rows), where k(i) gives the program's coefficient i for the tile.
-template <class Program, class Element>
-[[gnu::flatten]] void map_block(const Program& program, const WideBlock& block, Element element) {
-  if (block.pass.shape.planar) {
-    const auto own = program.coefficients(block.first_channel());
-    const ChannelRows rows = block.rows(0);
-    return each_tile(0, block.chunk.positions, [&](const auto& tile) {
-      tile.store(rows.output, element([&](int i) { return broadcast(own[i]); }, tile, rows));
+// A channel's coefficients, with the interface of ChannelColumns.
+template <class Program>
+struct PlaneCoefficients {
+  typename Program::Coefficients own;
+
+  template <class Tile>
+  auto of(const Tile&) const {
+    return [this](int i) { return broadcast(own[i]); };
+  }
+};
+
+// Consecutive elements of a block.
+template <class Coefficients>
+struct Run {
+  const Coefficients& coefficients;
+  ChannelRows rows;
+  int64_t begin, end;
+  int plane;       // within the block, if that is planar
+  int64_t offset;  // takes a column to its place in a buffer of kShortTile for the whole batch
+};
+
+// These two cut a block into batches of runs. They call f(each_run) for each batch, where
+// each_run(g) calls g(run) for the batch's runs, and may be called any number of times.
+template <class Program, class F>
+inline void each_batch_of_planes(const Program& program, const WideBlock& block, F&& f) {
+  PlaneCoefficients<Program> coefficients[WideBlock::kMaxPlanes];
+  for (int plane = 0; plane < block.channels; ++plane)
+    coefficients[plane] = {program.coefficients(block.channel(plane))};
+  const int64_t count = block.chunk.positions;
+  for (int64_t begin = 0; begin < count; begin += kShortTile) {
+    const int64_t end = std::min<int64_t>(begin + kShortTile, count);
+    f([&](auto&& g) {
+      for (int plane = 0; plane < block.channels; ++plane)
+        g(Run<PlaneCoefficients<Program>>{coefficients[plane], block.rows(plane, 0), begin, end,
+                                          plane, plane * padded(count) - begin});
     });
   }
-  const ChannelColumns<kCoefficients<Program>> coefficients(block, program);
+}
+
+template <class Program, class F>
+inline void each_batch_of_positions(const Program& program, const WideBlock& block, F&& f) {
+  using Columns = ChannelColumns<kCoefficients<Program>>;
+  const Columns coefficients(block, program);
   for (uint32_t position = 0; position < block.chunk.positions; ++position) {
-    const ChannelRows rows = block.rows(position);
-    each_tile(0, block.channels, [&](const auto& tile) {
-      tile.store(rows.output, element(coefficients.of(tile), tile, rows));
-    });
+    const Run<Columns> run{coefficients, block.rows(0, position), 0, block.channels, 0, 0};
+    f([&](auto&& g) { g(run); });
   }
 }
 
@@ -121,7 +157,7 @@ inline void reduce_positions(const Program& program, const WideBlock& block, Add
   for (int done = 0; done < positions;) {
     const int steps = positions - done >= kChannelUnroll ? kChannelUnroll : 1;
     ChannelRows rows[kChannelUnroll];
-    for (int step = 0; step < steps; ++step) rows[step] = block.rows(done + step);
+    for (int step = 0; step < steps; ++step) rows[step] = block.rows(0, done + step);
     each_tile(0, block.channels, [&](const auto& tile) {
       float *const first = partials[0] + tile.begin, *const second = partials[1] + tile.begin;
       const Pair<Lanes> partial = add(Pair<Lanes>{load_lanes(first), load_lanes(second)}, done,
@@ -132,8 +168,7 @@ inline void reduce_positions(const Program& program, const WideBlock& block, Add
     done += steps;
   }
   for (int channel = 0; channel < block.channels; ++channel) {
-    program.partials.of(block.first_channel() + channel)[block.chunk.chunk] = {
-        {partials[0][channel], partials[1][channel]}};
+    block.entry(program.partials, channel) = {{partials[0][channel], partials[1][channel]}};
   }
 }
 

@@ -20,23 +20,24 @@ namespace {
   const DenseModulation scale = DenseModulation::of(op.scale, row, choice);
 
   const DenseRow grad_sum = residual.present() ? dense_row(op.sum.grad_sum, row) : DenseRow{};
-  const Pair<double> sums = sum_row_twice(width, [&](const auto& tile, const Pair<Lanes>& partial) {
-    Lanes input = tile.load(sum.update);
-    if (residual.present()) input = sum.gate.add_gated(tile, input, tile.load(residual));
-    h.keep(tile, input);
-    const Lanes sum_h = partial.first + input, incoming = tile.load(g);
-    Lanes scaled = incoming;
-    scale.each_part(tile, [&](const Lanes& part) { scaled = fma(incoming, part, scaled); });
-    scaled = affine(tile, scaled, weight, {});
-    u.keep(tile, scaled);
-    return Pair<Lanes>{sum_h, partial.second + scaled};
-  });
+  const Pair<double> sums =
+      sum_row_twice(0, width, [&](const auto& tile, const Pair<Lanes>& partial) {
+        Lanes input = tile.load(sum.update);
+        if (residual.present()) input = sum.gate.add_gated(tile, input, tile.load(residual));
+        h.keep(tile, input);
+        const Lanes sum_h = partial.first + input, incoming = tile.load(g);
+        Lanes scaled = incoming;
+        scale.each_part(tile, [&](const Lanes& part) { scaled = fma(incoming, part, scaled); });
+        scaled = affine(tile, scaled, weight, {});
+        u.keep(tile, scaled);
+        return Pair<Lanes>{sum_h, partial.second + scaled};
+      });
   const NormConstants& constants = op.constants;
   const float mean = op.layer_norm ? constants.mean(static_cast<float>(sums.first)) : 0.0f;
   const float mean_u = op.layer_norm ? constants.mean(static_cast<float>(sums.second)) : 0.0f;
   const DenseRow next_g = dense_row(op.grad_y, next);
   const Pair<double> products =
-      sum_row_twice(width, [&](const auto& tile, const Pair<Lanes>& partial) {
+      sum_row_twice(0, width, [&](const auto& tile, const Pair<Lanes>& partial) {
         tile.prefetch(grad_sum);
         tile.prefetch(next_g);
         const Lanes difference = h[tile] - broadcast(mean);

@@ -20,10 +20,14 @@ namespace {
 }
 
 [[gnu::flatten]] void backward(const GatedResidualBackward& op, const Sink& sink, uint32_t row,
-                               int choice, uint32_t) {
-  const DenseRow incoming = dense_row(op.grad_sum, row);
+                               int choice, uint32_t next) {
+  const DenseRow incoming = dense_row(op.grad_sum, row),
+                 next_incoming = dense_row(op.grad_sum, next);
   const SumGradients gradients = SumGradients::of(op, sink, row, choice);
-  each_tile(0, op.width, [&](const auto& tile) { gradients.propagate(tile, tile.load(incoming)); });
+  each_tile(0, op.width, [&](const auto& tile) {
+    tile.prefetch(next_incoming);
+    gradients.propagate(tile, tile.load(incoming));
+  });
 }
 
 }  // namespace

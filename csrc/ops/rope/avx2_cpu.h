@@ -10,8 +10,7 @@ namespace ditfuse::avx2 {
 // The general programs sum a longer head in several tiles, and so in another order.
 inline bool is_dense(const RopeSettings& rope, const RopeSide& side) {
   return rope.head_size <= kShortTile &&
-         are_dense(rope.cos.tokens, rope.sin.tokens, side.x.tokens, side.out.tokens,
-                   side.weight.tokens, side.bias.tokens);
+         are_dense(side.x.tokens, side.out.tokens, side.weight.tokens, side.bias.tokens);
 }
 
 // The heads of one token, which may be absent.
@@ -63,11 +62,12 @@ class Rotation {
 
   void move_to(uint32_t token, int head) {
     if (rope_.rotary_size == 0) return;
-    const DenseRow cos = dense_row(rope_.cos.at(token, head));
-    const DenseRow sin = dense_row(rope_.sin.at(token, head));
-    if (cos.data == cos_source_ && sin.data == sin_source_) return;
-    cos_source_ = cos.data;
-    sin_source_ = sin.data;
+    const Span cos_span = rope_.cos.at(token, head), sin_span = rope_.sin.at(token, head);
+    if (cos_span.data == cos_source_ && sin_span.data == sin_source_) return;
+    cos_source_ = cos_span.data;
+    sin_source_ = sin_span.data;
+    alignas(64) float copies[2][kShortTile];
+    const DenseRow cos = as_dense(cos_span, copies[0]), sin = as_dense(sin_span, copies[1]);
     const PairLayout layout = PairLayout::of(rope_);
     each_tile(0, layout.count, [&](const auto& tile) {
       const auto read = [&](const DenseRow& table) {
@@ -91,6 +91,13 @@ class Rotation {
   }
 
  private:
+  // The real and imaginary parts of a complex table are strided.
+  DenseRow as_dense(const Span& table, float* copy) const {
+    if (table.stride == float_size(table.dtype)) return dense_row(table);
+    load_floats(table, copy, rope_.table_width());
+    return dense_row(copy);
+  }
+
   alignas(64) Pair<float[kShortTile / 2]> cosines_, sines_;
   const RopeSettings& rope_;
   const char *cos_source_ = nullptr, *sin_source_ = nullptr;

@@ -10,16 +10,13 @@ namespace {
 
 // The floats that a head's parts take in a KeptRow, where each starts a tile.
 struct KeptHead {
-  int pairs, unrotated;
+  int64_t pairs, unrotated;
 
   static KeptHead of(const RopeSettings& rope) {
-    const auto padded = [&](int count) {
-      return static_cast<int>(ceil_div(count, kLanes) * kLanes);
-    };
     return {padded(rope.rotary_size / 2), padded(rope.head_size - rope.rotary_size)};
   }
 
-  int size() const { return 2 * pairs + unrotated; }
+  int64_t size() const { return 2 * pairs + unrotated; }
 };
 
 // x is the norm's input, g the gradient with respect to the rotation's input, and u the one with
