@@ -23,9 +23,11 @@ namespace {
                                int choice, uint32_t next) {
   const DenseRow incoming = dense_row(op.grad_sum, row),
                  next_incoming = dense_row(op.grad_sum, next);
+  const DenseRow next_result = dense_row(op.grad_update, next);
   const SumGradients gradients = SumGradients::of(op, sink, row, choice);
   each_tile(0, op.width, [&](const auto& tile) {
     tile.prefetch(next_incoming);
+    tile.prefetch(next_result);
     gradients.propagate(tile, tile.load(incoming));
   });
 }
