@@ -140,3 +140,20 @@ def test_a_nan_with_a_full_payload_stays_nan_in_bfloat16(width):
         "residual_gate_add", residual=x, update=nan[:, None].repeat(1, width), gate=x
     ).function()
     assert y.isnan().all()
+
+
+AFTER_FLUSHING = """
+import ditfuse, torch
+
+torch.set_num_threads(1)
+x = torch.full((64,), 2.0**-130, dtype=torch.bfloat16)
+torch.set_flush_denormal(True)
+ditfuse.gelu(x)
+torch.set_flush_denormal(False)
+assert (ditfuse.gelu(x).double() == 2.0**-131).all()
+"""
+
+
+def test_a_table_does_not_keep_the_first_caller_s_flushing_of_subnormals():
+    done = subprocess.run([sys.executable, "-c", AFTER_FLUSHING], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -12,11 +12,12 @@ class Table {
  public:
   template <class F>
   Table(DType dtype, const F& f) {
-    for (int first = 0; first < kSize; first += kLanes) {
-      uint16_t inputs[kLanes];
-      for (int i = 0; i < kLanes; ++i) inputs[i] = static_cast<uint16_t>(first + i);
-      store_lanes(results_ + first, f(WholeTile{0}.load({reinterpret_cast<char*>(inputs), dtype})));
-    }
+    // A table outlives the caller's settings, such as torch.set_flush_denormal.
+    constexpr unsigned kDefaultSettings = _MM_MASK_MASK;
+    const unsigned settings = _mm_getcsr();
+    _mm_setcsr(kDefaultSettings);
+    fill(dtype, f);
+    _mm_setcsr(settings);
   }
 
   // The gather instruction takes up to half as long again as single loads on AMD's Zen 3.
@@ -27,6 +28,16 @@ class Table {
 
  private:
   static constexpr int kSize = 1 << 16;
+
+  // Inlined, its arithmetic could move across the changes of the settings.
+  template <class F>
+  [[gnu::noinline]] void fill(DType dtype, const F& f) {
+    for (int first = 0; first < kSize; first += kLanes) {
+      uint16_t inputs[kLanes];
+      for (int i = 0; i < kLanes; ++i) inputs[i] = static_cast<uint16_t>(first + i);
+      store_lanes(results_ + first, f(WholeTile{0}.load({reinterpret_cast<char*>(inputs), dtype})));
+    }
+  }
 
   __m256 eight(const uint16_t* inputs) const {
     const auto two = [&](int i) {

@@ -90,21 +90,19 @@ class OutputGradients {
 }
 
 [[gnu::flatten]] void reduce_channels(const ChannelMoments& op, const WideBlock& block) {
-  reduce_positions(op, block,
-                   [&](const Pair<Lanes>& moments, int count, const auto&, const auto& tile,
+  const auto add = [&](const Pair<Lanes>& moments, int count, const auto&, const auto& tile,
                        const ChannelRows* rows, int steps) {
-                     const Lanes center = count == 0 ? tile.load(rows[0].first) : moments.first;
-                     Lanes sum = broadcast(0.0f), squares = sum;
-                     for (int step = 0; step < steps; ++step) {
-                       const Lanes difference = tile.load(rows[step].first) - center;
-                       sum = sum + difference;
-                       squares = fma(difference, difference, squares);
-                     }
-                     const Lanes change =
-                         sum * broadcast(ditfuse::reciprocal(static_cast<float>(count + steps)));
-                     return Pair<Lanes>{center + change,
-                                        moments.second + fma(-sum, change, squares)};
-                   });
+    const Lanes center = count == 0 ? tile.load(rows[0].first) : moments.first;
+    Lanes sum = broadcast(0.0f), squares = sum;
+    for (int step = 0; step < steps; ++step) {
+      const Lanes difference = tile.load(rows[step].first) - center;
+      sum = sum + difference;
+      squares = fma(difference, difference, squares);
+    }
+    const Lanes change = sum * broadcast(ditfuse::reciprocal(static_cast<float>(count + steps)));
+    return Pair<Lanes>{center + change, moments.second + fma(-sum, change, squares)};
+  };
+  reduce_positions(op, block, add);
 }
 
 [[gnu::flatten]] void reduce_planes(const SumsProgram& op, const WideBlock& block) {
@@ -128,19 +126,19 @@ class OutputGradients {
 }
 
 [[gnu::flatten]] void reduce_channels(const SumsProgram& op, const WideBlock& block) {
-  reduce_positions(op, block,
-                   [&](const Pair<Lanes>& sums, int, const auto& k, const auto& tile,
+  const auto add = [&](const Pair<Lanes>& sums, int, const auto& k, const auto& tile,
                        const ChannelRows* rows, int steps) {
-                     Lanes first = broadcast(0.0f), second = first;
-                     for (int step = 0; step < steps; ++step) {
-                       const Lanes n = load_normalized(k, tile, rows[step]);
-                       Lanes u = tile.load(rows[step].second);
-                       if (op.silu) u = u * derivative(Silu{}, fma(n, k(2), k(3)));
-                       first = first + u;
-                       second = fma(u, n, second);
-                     }
-                     return Pair<Lanes>{sums.first + first, sums.second + second};
-                   });
+    Lanes first = broadcast(0.0f), second = first;
+    for (int step = 0; step < steps; ++step) {
+      const Lanes n = load_normalized(k, tile, rows[step]);
+      Lanes u = tile.load(rows[step].second);
+      if (op.silu) u = u * derivative(Silu{}, fma(n, k(2), k(3)));
+      first = first + u;
+      second = fma(u, n, second);
+    }
+    return Pair<Lanes>{sums.first + first, sums.second + second};
+  };
+  reduce_positions(op, block, add);
 }
 
 template <class Program>
