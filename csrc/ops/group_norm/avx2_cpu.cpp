@@ -21,7 +21,7 @@ class Sigmoids {
   void prepare(EachRun&& each_run, Input&& input) {
     each_run([&](const auto& run) {
       each_tile(run.begin, run.end, [&](const auto& tile) {
-        const Lanes y = input(run.coefficients.of(tile), tile, run.rows);
+        const Lanes y = input(run, tile);
         store_lanes(denominators_ + (run.offset + tile.begin), sigmoid_denominator(y));
       });
     });
@@ -48,16 +48,19 @@ class OutputGradients {
   template <class EachRun>
   OutputGradients(bool silu, EachRun&& each_run) : silu_(silu) {
     if (!silu) return;
-    sigmoids_.prepare(each_run, [&](const auto& k, const auto& tile, const ChannelRows& rows) {
-      return fma(load_normalized(k, tile, rows), k(2), k(3));
+    sigmoids_.prepare(each_run, [&](const auto& run, const auto& tile) {
+      const auto k = run.coefficients.of(tile);
+      const Lanes n = load_normalized(k, tile, run.rows);
+      store_lanes(normalized_ + (run.offset + tile.begin), n);
+      return fma(n, k(2), k(3));
     });
   }
 
   template <class Run, class Tile>
   Pair<Lanes> at(const Run& run, const Tile& tile) const {
     const auto k = run.coefficients.of(tile);
-    const Lanes n = load_normalized(k, tile, run.rows);
-    if (!silu_) return {n, tile.load(run.rows.second)};
+    if (!silu_) return {load_normalized(k, tile, run.rows), tile.load(run.rows.second)};
+    const Lanes n = load_lanes(normalized_ + (run.offset + tile.begin));
     const Lanes slopes =
         logistic_product_derivative(fma(n, k(2), k(3)), sigmoids_.at(run, tile), broadcast(1.0f));
     return {n, tile.load(run.rows.second) * slopes};
@@ -65,6 +68,7 @@ class OutputGradients {
 
  private:
   Sigmoids sigmoids_;
+  alignas(64) float normalized_[kShortTile];
   bool silu_;
 };
 
@@ -172,14 +176,15 @@ bool run(const ChannelGradientSums& op) { return reduce(SumsProgram{op}); }
 
 bool run(const GroupNormOutput& op) {
   return map(GroupNormOutputProgram<false>{op, {}}, [silu = op.silu](auto&& each_run) {
-    const auto load_affine = [&](const auto& k, const auto& tile, const ChannelRows& rows) {
-      return fma(tile.load(rows.first) - k(0), k(1), k(2));
+    const auto load_affine = [&](const auto& run, const auto& tile) {
+      const auto k = run.coefficients.of(tile);
+      return fma(tile.load(run.rows.first) - k(0), k(1), k(2));
     };
     Sigmoids sigmoids;
     if (silu) sigmoids.prepare(each_run, load_affine);
     each_run([&](const auto& run) {
       each_tile(run.begin, run.end, [&](const auto& tile) {
-        const Lanes y = load_affine(run.coefficients.of(tile), tile, run.rows);
+        const Lanes y = load_affine(run, tile);
         tile.store(run.rows.output, silu ? y * sigmoids.at(run, tile) : y);
       });
     });
