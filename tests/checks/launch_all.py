@@ -21,7 +21,8 @@ with launches() as ran:
             call = call.replace(index=index.cuda())
         # Copying a result to the host makes initcheck report any byte that was not written.
         results = list(call.function())
-        if call.op in GRADIENTS:
+        # Small calls reach every backward kernel, and racecheck would take minutes on a large one.
+        if call.op in GRADIENTS and call.first.numel() < 2**23:
             operands, cotangents = native_operands(call), cotangents_for(call)
             for names in (operands, operands[:1]):
                 results += backward(call, names, cotangents).values()
