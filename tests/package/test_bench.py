@@ -1,13 +1,14 @@
 """The benchmark's tools, apart from any timing."""
 
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 import ditfuse
-from bench import compare, models, sweep
+from bench import compare, models, pipelines, sweep
 from bench.__main__ import contenders, relative_error
 from bench.ops import all_cases
 from support.call import launches
@@ -103,3 +104,21 @@ def test_the_fp8_task_measures_each_mode_against_bfloat16(device, fp8_card, monk
     assert modes["eager"]["difference"] > 0.01 and models.is_accurate(modes)
     modes["ditfuse"]["difference"] *= 2
     assert not models.is_accurate(modes)
+
+
+def test_a_pipeline_s_runs_add_up_in_one_file(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(pipelines, "TIMED_SECONDS", 1e-9)
+    narrow = {"flux": {"num_attention_heads": 1}, "vae_flux": {"block_out_channels": [32] * 4}}
+    for name, changes in narrow.items():
+        spec = models.MODELS[name]
+        monkeypatch.setitem(models.MODELS, name, replace(spec, config=spec.config | changes))
+    path = tmp_path / "pipelines.json"
+    common = f"flux --size 32 --depth 1 --precisions bfloat16 --device {device} --json {path}"
+    pipelines.main(f"{common} --modes eager --steps 1".split())
+    with launches() as ran:
+        pipelines.main(f"{common} --modes eager ditfuse --steps 2 3".split())
+    assert {"norm", "group_norm"} <= set(kernel_counts(ran))
+    once, twice, thrice = json.loads(path.read_text())["pipelines"].values()
+    assert list(once) == ["eager, bfloat16"]
+    assert "first_s" in twice["ditfuse, bfloat16"] and "first_s" not in thrice["ditfuse, bfloat16"]
+    assert 0 < thrice["ditfuse, bfloat16"]["difference"] < models.TOLERANCE
