@@ -4,11 +4,10 @@ No other program may be using the GPU, because its allocations would be counted 
 """
 
 import argparse
+import ctypes
 import gc
-import mmap
 import sys
 from functools import partial
-from pathlib import Path
 
 import torch
 
@@ -44,14 +43,31 @@ def entries(device):
     yield partial(refused, Maker(device)(2, 8))
 
 
+class Mallinfo2(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_size_t)
+        for name in (
+            *("arena", "ordblks", "smblks", "hblks", "hblkhd"),
+            *("usmblks", "fsmblks", "uordblks", "fordblks", "keepcost"),
+        )
+    ]
+
+
+def host_memory():
+    """Bytes in use. The resident size also grows when an allocator first touches its free pages."""
+    mallinfo2 = ctypes.CDLL("libc.so.6").mallinfo2
+    mallinfo2.restype = Mallinfo2
+    heap = mallinfo2()
+    # Python keeps its small objects, of up to 512 bytes, outside malloc's heap.
+    return {"malloc": heap.uordblks + heap.hblkhd, "python": 512 * sys.getallocatedblocks()}
+
+
 def memory(device):
     gc.collect()
-    host = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
     if device == "cpu":
-        return {"host": host}
+        return host_memory()
     torch.cuda.synchronize()
-    return {
-        "host": host,
+    return host_memory() | {
         "tensors": torch.cuda.memory_allocated(),
         "card": -torch.cuda.mem_get_info()[0],
     }
