@@ -26,7 +26,7 @@ from bench.vaes import compile_decoder, make_channels_last
 
 MODES = ("eager", "ditfuse", "compiled")
 PRECISIONS = ("bfloat16", "fp8")
-TIMED_SECONDS = 3.0
+TIMED_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
