@@ -34,6 +34,8 @@ def draw(report: dict[str, Any], path: Path) -> None:
             for column, runs in enumerate(pipelines.values())
             if (time := seconds(runs, modes, precision)) is not None
         ]
+        if not timed:
+            continue
         places, times, shares = zip(*timed, strict=True)
         bars = axis.bar(places, shares, 0.16, color=color, label=label)
         axis.bar_label(bars, [f"{time:.2f}" for time in times], padding=2, fontsize=8)
