@@ -1,5 +1,6 @@
 """Launches every CUDA kernel variant, for compute-sanitizer to watch."""
 
+import argparse
 import sys
 
 from ditfuse import _C
@@ -12,11 +13,17 @@ from support.gradients import backward, cotangents_for, native_operands
 from support.spec import TOKENS
 from support.variants import every_variant, prefetching_calls
 
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--uniform-index", action="store_true", help="every row makes the same choice")
+options = parser.parse_args()
+
 with launches() as ran:
     calls = [case(Maker("cuda"), TOKENS) for name, case in CASES.items() if name != "patch_embed"]
     for call in [*calls, *every_variant("cuda")]:
         if "index" in call.tensors:
             index = call.tensors["index"].cpu()
+            if options.uniform_index:
+                index.zero_()
             index.view(-1)[0] = -1
             call = call.replace(index=index.cuda())
         # Copying a result to the host makes initcheck report any byte that was not written.
