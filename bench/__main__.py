@@ -138,13 +138,13 @@ def print_table(report: dict[str, Any]) -> None:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("filter", nargs="?", default="", help="a regular expression for case names")
-    parser.add_argument("--headline", action="store_true", help="only the rows of the README")
+    parser.add_argument("--headline", action="store_true", help="only the four main cases")
     parser.add_argument(
         "--peers",
         nargs="*",
         choices=PEERS,
         default=[peer for peer in PEERS if peer != "autotune"],
-        help="autotune compiles slowly, so it runs only if named, and only on the README's rows",
+        help="autotune compiles slowly, so it runs only if named, and only on the main cases",
     )
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--max-rows", type=int, help="shrinks larger cases; 4096 on the CPU")

@@ -70,7 +70,7 @@ class Case:
     eager_bf16: Callable[..., Any] | None = None
     writes_only: bool = False  # if so, its floor is a fill instead of a copy
     reads_twice: bool = False  # if so, its floor counts the first input twice
-    headline: bool = False  # whether it is a row of the README's table
+    headline: bool = False  # whether it is one of the main cases, which --headline times
     training: Training | None = None
     # The largest error allowed a peer, relative to the norm of the reference's result. Peers round
     # to bfloat16 between steps.

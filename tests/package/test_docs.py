@@ -36,7 +36,7 @@ def name_of(page):
 def test_the_examples_run(page, capsys):
     """A page's examples run in order, as one script. `pipe` stands for the reader's pipeline."""
     script, scope = "\n".join(blocks(page, "python")), {"__name__": page.stem}
-    if "(pipe)" in script:
+    if re.search(r"\(pipe[,)]", script):
         pytest.importorskip("diffusers")
         from support import small_models
 
