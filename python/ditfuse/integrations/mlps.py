@@ -36,6 +36,7 @@ def plan(mlp: Any) -> tuple[Fp8, Callable[[Activation], Any], Callable[[Any], Te
     """
     layers = attribute(mlp, "net")
     if isinstance(layers, nn.ModuleList) and _GELU_MLP.fits(mlp) and not is_compiled(mlp):
+        up: Any
         up, _, down = layers
         if not is_fp8(down):
             return None, up, down
