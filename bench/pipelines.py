@@ -136,7 +136,7 @@ def prepare(pipe: Any, denoiser: Any, mode: str, precision: str, compile_mode: s
         ditfuse.accelerate(pipe, cuda_graphs=True)
     elif mode == "compiled":
         compile_denoiser(denoiser, compile_mode)
-        compile_decoder(pipe.vae)
+        compile_decoder(pipe.vae, autotune=compile_mode == "max-autotune")
 
 
 def picture_call(spec: Pipeline, pipe: Any, steps: int, device: torch.device) -> Callable[[], Any]:
@@ -183,6 +183,9 @@ def measure(
     prepare(pipe, denoiser, mode, precision, options.compile_mode)
     run(calls[spec.steps[0]], device)
     first = {"first_s": time.perf_counter() - start}
+    if mode == "compiled":
+        # After its graph break, Wan's decoder compiles more graphs during the second picture.
+        run(calls[spec.steps[0]], device)
     for steps, call in calls.items():
         steady, pixels = steady_state(call, device)
         yield f"{spec.label}, {steps} steps", first | steady, pixels.float().cpu()

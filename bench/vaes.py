@@ -47,10 +47,12 @@ def make_channels_last(model: nn.Module) -> None:
             weight.data = weight.data.contiguous(memory_format=layout)
 
 
-def compile_decoder(vae: Any) -> None:
+def compile_decoder(vae: Any, autotune: bool = False) -> None:
     """The best recipe for the compiler: channels-last weights, and the decoder as one graph."""
     make_channels_last(vae.decoder)
-    vae.decoder.compile(dynamic=False)
+    # Wan's decoder breaks the graph, so each of its blocks is compiled for each state of its cache.
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
+    vae.decoder.compile(dynamic=False, mode="max-autotune-no-cudagraphs" if autotune else None)
 
 
 def _latents(spec: Model, config: Any, batch: int) -> Inputs:
