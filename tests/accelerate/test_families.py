@@ -161,9 +161,10 @@ def test_every_family_fusion_is_tested():
     for model in (*(build(name)[0] for name in SMALL), *map(vaes.build, vaes.VAES)):
         modules = ditfuse.accelerate(model, trace=False).modules()
         used |= {getattr(module, MARK).fusion.name for module in modules if hasattr(module, MARK)}
-    # test_layers.py has the first two, then come test_torchao.py and test_traced_diffusers.py.
+    # test_layers.py has the first two. The others are in test_torchao.py,
+    # test_traced_diffusers.py and test_unets.py.
     others = {"layers.t5_rms_norm", "layers.gemma_rms_norm"}
-    others |= {"fp8_linear.linear", "ltx.rotary_tables"}
+    others |= {"fp8_linear.linear", "ltx.rotary_tables", "spatial_transformer.transformer"}
     assert set(FUSIONS) - used == others
 
 

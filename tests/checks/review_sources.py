@@ -23,7 +23,8 @@ def library_classes():
     models = [*(build(name)[0] for name in SMALL), *map(vaes.build, vaes.HAND_WRITTEN)]
     modules = [module for model in models for module in model.modules()]
     found = [*modules, *(module.processor for module in modules if hasattr(module, "processor"))]
-    classes = {*map(type, found), GemmaRMSNorm, LlamaRMSNorm, LTXVideoRotaryPosEmbed, T5LayerNorm}
+    classes = {*map(type, found), GemmaRMSNorm, LlamaRMSNorm, T5LayerNorm}
+    classes |= {LTXVideoRotaryPosEmbed, diffusers.Transformer2DModel}
     return {cls.__name__: cls for cls in classes if not cls.__module__.startswith("torch.")}
 
 

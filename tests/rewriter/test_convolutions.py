@@ -167,6 +167,23 @@ def test_only_nearest_upsampling_by_whole_factors_is_fused(make, options, is_fus
     assert verify_rewritten(block, make(*IMAGES), *filters(make))["upsample"] == is_fused
 
 
+def test_upsampling_is_fused_without_a_norm(make):
+    def block(x, w, b):
+        return F.conv2d(F.interpolate(x, scale_factor=2.0), w, b)
+
+    assert verify_rewritten(block, make(*IMAGES), *filters(make))["upsample"] == 1
+
+
+@pytest.mark.parametrize("axis", [0, 1, -3, 2])
+def test_a_skip_connection_is_joined_in_any_layout(make, axis):
+    def block(x, skip, w, b):
+        joined = torch.cat([F.conv2d(norm(x), w, b, padding=1), skip], axis)
+        return norm(joined), joined.view(-1)
+
+    inputs = make(*IMAGES), make(*IMAGES), *filters(make)
+    assert verify_rewritten(block, *inputs)["group_norm+silu"] == 2
+
+
 @each({"group_norm": norm, "rms": RMS_NORMS["normalize"]})
 def test_noise_is_drawn_for_the_same_positions(device, piece, exact_convolutions):
     def block(x, w, b):

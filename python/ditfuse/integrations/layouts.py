@@ -5,6 +5,7 @@ A padding is as `F.pad` takes it: the amounts before and after the last axis com
 
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from ditfuse._core.images import empty_channels_last
@@ -24,6 +25,11 @@ def to_contiguous(x: Tensor) -> Tensor:
         return x.contiguous()
     # Seen as an image whose channels are x's positions, this is the same transposition.
     return transpose_images(rows.flatten(1, -2).unsqueeze(2)).view(x.shape)
+
+
+def join_channels(*parts: Tensor) -> Tensor:
+    """`cat` along axis 1, channels-last. PyTorch vectorises `cat` only for contiguous parts."""
+    return torch.cat([to_channels_last(part).movedim(1, -1) for part in parts], -1).movedim(-1, 1)
 
 
 def _padded_axes(rank: int, padding: Sequence[int]) -> Iterator[tuple[int, int, int]]:

@@ -53,7 +53,7 @@ def blocks_to_trace(model: nn.Module) -> set[nn.Module]:
 def _convolutional_networks(parent: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Module]:
     """The largest ones, such as a VAE's decoder, because the layout changes at a graph's ends."""
     for module in parent.children():
-        if module in blocks or not _has_image_norm(module):
+        if module in blocks or not _has_image_kernel(module):
             continue
         is_network = is_composite(module) and is_convolutional(module)
         if is_network and _has_forward(module) and blocks.isdisjoint(module.modules()):
@@ -66,9 +66,13 @@ def _has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
 
-def _has_image_norm(module: nn.Module) -> bool:
-    names = (type(part).__name__ for part in module.modules())
-    return any("GroupNorm" in name or "RMS" in name for name in names)
+def _has_image_kernel(module: nn.Module) -> bool:
+    """Whether it has a norm of images, or an upsampler that holds a convolution."""
+    names = ((part, type(part).__name__) for part in module.modules())
+    return any(
+        "GroupNorm" in name or "RMS" in name or ("Upsample" in name and is_composite(part))
+        for part, name in names
+    )
 
 
 def why_not_whole(module: nn.Module, blocks: set[nn.Module]) -> str | None:
@@ -78,7 +82,7 @@ def why_not_whole(module: nn.Module, blocks: set[nn.Module]) -> str | None:
         return HOLDS_BLOCKS if inner else None
     if not all(map(is_convolutional, inner)):
         return HOLDS_BLOCKS
-    if not _has_image_norm(module):
+    if not _has_image_kernel(module):
         return "it is convolutional, and has no GroupNorm or RMS norm to fuse"
     return None
 

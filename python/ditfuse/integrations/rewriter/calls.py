@@ -97,6 +97,7 @@ PURE = {
     joined,
     in_order,
     layouts.to_channels_last,
+    layouts.join_channels,
     outer_and,
     torch.ops.ditfuse.rmsnorm.default,
     products.linear_gelu,

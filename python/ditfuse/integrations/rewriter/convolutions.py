@@ -20,6 +20,7 @@ from ditfuse.integrations.rewriter.images import (
 from ditfuse.integrations.rewriter.nodes import (
     after_narrowing,
     arguments,
+    concatenated,
     dtype,
     first,
     is_float,
@@ -45,12 +46,13 @@ _FACTORS = (1, 2, 4, 8)
 
 
 def use_channels_last(graph: Graph) -> None:
-    """For inference, in a graph that has convolutions and fused norms."""
+    """For inference, in a graph that has convolutions, and fused norms or upsampling."""
     convolutions = [node for node in graph.nodes() if _is_convolution(node)]
     norms = [node for node in graph.nodes() if node.target in _NORMS]
     # A write shows which reshapes copied, and so depends on the layout.
     depends_on_layout = graph.writes or graph.has_barriers or graph.draws_by_layout
-    if not convolutions or not norms or depends_on_layout:
+    has_kernels = norms or any(_upsampling(node) for node in graph.nodes())
+    if not convolutions or not has_kernels or depends_on_layout:
         return
     graph.has_new_strides = True
     for norm in norms:
@@ -129,13 +131,14 @@ def _scaled(node: Node) -> tuple[Node, float]:
     return node, 1.0
 
 
-def _fuse_upsampling(graph: Graph, node: Node) -> None:
+def _upsampling(node: Node) -> tuple[Node, Node, dict[str, Any]] | None:
+    """The input, the result and the factors, if the node is an upsampling that our op can do."""
     if name(node) != "interpolate" or not is_images(node):
-        return
+        return None
     unused = dict.fromkeys(("align_corners", "recompute_scale_factor", "antialias"))
     found = arguments(node, "input", size=None, scale_factor=None, mode="nearest", **unused)
     if found is None or not is_images(found[0]) or found[3] not in ("nearest", "nearest-exact"):
-        return
+        return None
     x, end, given = source(found[0]), after_narrowing(node), found[2]
     factors = [
         next((factor for factor in _FACTORS if same(size * factor, larger)), None)
@@ -144,10 +147,15 @@ def _fuse_upsampling(graph: Graph, node: Node) -> None:
     # A fractional factor may give the same size as a whole one, from other sources.
     asked = list(given) if isinstance(given, (list, tuple)) else [given] * len(factors)
     if None in factors or (given is not None and asked != factors) or dtype(x) != dtype(end):
-        return
-    graph.insert_before(end)
-    options = dict(zip(("frames", "height", "width"), [1, 1, *factors][-3:], strict=True))
-    graph.replace(end, graph.call(upsample_nearest, input=x, **options))
+        return None
+    return x, end, dict(zip(("frames", "height", "width"), [1, 1, *factors][-3:], strict=True))
+
+
+def _fuse_upsampling(graph: Graph, node: Node) -> None:
+    if found := _upsampling(node):
+        x, end, factors = found
+        graph.insert_before(end)
+        graph.replace(end, graph.call(upsample_nearest, input=x, **factors))
 
 
 def _add_own_bias(graph: Graph, convolution: Node) -> None:
@@ -178,6 +186,14 @@ def _convert_inputs(graph: Graph) -> None:
             x = before_copies(given)
             is_known = x.target in (*_NORMS, bias_residual_add, upsample_nearest)
             if x not in converted and not (is_known or _is_convolution(x)):
-                converted[x] = graph.call(layouts.to_channels_last, x)
+                converted[x] = _converted(graph, x)
             node.replace_input_with(given, converted.get(x, x))
             graph.erase_if_unused(given)
+
+
+def _converted(graph: Graph, x: Node) -> Node:
+    """A UNet joins channels-last results with planar skips, which is slow in either layout."""
+    parts, axis = concatenated(x) or ([], 0)
+    if axis == 1:
+        return graph.call(layouts.join_channels, *parts)
+    return graph.call(layouts.to_channels_last, x)
