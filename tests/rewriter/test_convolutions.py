@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from support.call import Maker, launches
-from support.rewriting import operators_run, verify_rewritten
+from support.rewriting import operators_run, rewritten, verify_rewritten
 from support.small_models import assert_matches, kernel_counts
 
 # With every size equal, only its position tells an axis from the others.
@@ -86,8 +86,46 @@ def test_a_residual_block_leaves_pytorch_only_its_convolutions(make):
 
     inputs = make(*IMAGES), *filters(make), make(C), make(C, C)
     ran = verify_rewritten(block, *inputs)
-    assert (ran["group_norm+silu"], ran["bias_residual"], ran["gather"]) == (2, 1, 2)
+    # The input, the result and each of the three weights are transposed.
+    assert (ran["group_norm+silu"], ran["bias_residual"], ran["gather"]) == (2, 1, 5)
     assert not {"aten::silu", "aten::group_norm", "aten::div"} & operators_run(block, *inputs)
+
+
+WEIGHTS = {
+    "contiguous": (lambda make: make(5, C, 3, 2), 1),
+    "of a video": (lambda make: make(5, C, 2, 3, 3), 1),
+    "grouped": (lambda make: make(6, C // 2, 3, 3), 1),
+    "flipped axes": (lambda make: make(C, 5, 3, 3).transpose(0, 1), 1),
+    "channels-last": (lambda make: make(5, 3, 3, C).movedim(-1, 1), 0),
+    "pointwise": (lambda make: make(5, C, 1, 1), 0),
+    "depthwise": (lambda make: make(C, 1, 3, 3), 0),
+}
+
+
+@pytest.mark.parametrize(("weight", "transpositions"), WEIGHTS.values(), ids=list(WEIGHTS))
+def test_a_weight_is_transposed_only_if_its_layout_differs(make, weight, transpositions):
+    def block(x, w):
+        convolve = F.conv2d if w.dim() == 4 else F.conv3d
+        return convolve(norm(x), w, None, groups=C // w.shape[1])
+
+    w = weight(make)
+    x = make(2, *[C] * (w.dim() - 1)).movedim(-1, 1)
+    converted = w.movedim(1, -1).contiguous().movedim(-1, 1)
+    others = verify_rewritten(block, x, converted)["gather"]
+    assert verify_rewritten(block, x, w)["gather"] == others + transpositions
+
+
+@torch.no_grad()
+def test_a_weight_is_read_at_every_call(device, exact_convolutions):
+    def block(x, w, b):
+        return F.conv2d(norm(x), w, b)
+
+    make = Maker(device, torch.float32)
+    x, w, b = make(*IMAGES), *filters(make)
+    compiled = rewritten(block)
+    compiled(x, w, b)
+    w.data.copy_(make(*w.shape))  # This is how PEFT merges an adapter, and no counter shows it.
+    assert_matches(compiled(x, w, b).double(), block(x.double(), w.double(), b.double()))
 
 
 SECOND_USES = {

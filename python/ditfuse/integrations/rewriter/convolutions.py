@@ -67,6 +67,7 @@ def use_channels_last(graph: Graph) -> None:
     _convert_inputs(graph)
     for convolution in convolutions:
         pad_in_place(graph, convolution)
+        _convert_weight(graph, convolution)
 
 
 def _is_convolution(node: Any) -> bool:
@@ -197,3 +198,12 @@ def _converted(graph: Graph, x: Node) -> Node:
     if axis == 1:
         return graph.call(layouts.join_channels, *parts)
     return graph.call(layouts.to_channels_last, x)
+
+
+def _convert_weight(graph: Graph, convolution: Node) -> None:
+    """PyTorch would transpose the weight at every call too, but with a slower, untiled copy."""
+    weight: Any = convolution.args[1]
+    # Autocast keeps its cast of a parameter for later calls, but not that of a copy.
+    if dtype(weight) == dtype(convolution) and not same(shape(weight)[1], 1):
+        graph.insert_before(convolution)
+        convolution.update_arg(1, graph.call(layouts.to_channels_last, weight))
