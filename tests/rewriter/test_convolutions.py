@@ -109,9 +109,9 @@ def test_a_weight_is_transposed_only_if_its_layout_differs(make, weight, transpo
         return convolve(norm(x), w, None, groups=C // w.shape[1])
 
     w = weight(make)
-    x = make(2, *[C] * (w.dim() - 1)).movedim(-1, 1)
-    converted = w.movedim(1, -1).contiguous().movedim(-1, 1)
-    others = verify_rewritten(block, x, converted)["gather"]
+    x = make(2, *[C] * (w.dim() - 1))
+    # The input is transposed, and so is the result if the weight makes stock's a planar one.
+    others = 1 + block(x, w).is_contiguous()
     assert verify_rewritten(block, x, w)["gather"] == others + transpositions
 
 
