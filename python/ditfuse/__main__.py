@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -85,16 +84,17 @@ def block_steps(device: torch.device, tokens: int) -> list[Step]:
 
 
 def microseconds(run: Callable[[], Any], device: torch.device) -> float:
+    """The best time. On the CPU, the first ten calls may each fault in fresh pages for a result."""
     calls = 20 if device.type == "cuda" else 1
     samples = []
-    for _ in range(6):
+    for _ in range(15):
         start = time.perf_counter()
         for _ in range(calls):
             run()
         if device.type == "cuda":
             torch.cuda.synchronize(device)
         samples.append((time.perf_counter() - start) / calls * 1e6)
-    return statistics.median(samples[1:])
+    return min(samples)
 
 
 def agrees(step: Step) -> bool:
@@ -130,7 +130,7 @@ def main() -> int:
     if problem := device_problem(device):
         print(f"The kernels do not run on this device: {problem}")
         return 1
-    print(f"\nOne Wan 1.3B block, {tokens} x {WIDTH}, bfloat16; microseconds\n")
+    print(f"\nOne Wan 1.3B block, {tokens} x {WIDTH}, bfloat16; best times in microseconds\n")
     print(f"{'':30}{'ditfuse':>9}{'copy':>9}{'eager':>9}{'speed-up':>10}  check")
     right = True
     for step in block_steps(device, tokens):
