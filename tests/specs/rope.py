@@ -142,3 +142,6 @@ def rope_calls(make, size, heads=5):
 def variant_calls(make):
     for size in (6, 72, 128):
         yield from rope_calls(make, size)
+    # A backward across these heads takes part of a warp, and then several warps.
+    for heads in (2, 12):
+        yield from rope_calls(make, 128, heads)

@@ -25,7 +25,7 @@ template <class Program, class Group, class Accumulators, int kMaxThreads>
 __global__ void __launch_bounds__(kMaxThreads, 1)
     backward_kernel(Overlap overlap, const __grid_constant__ Program program,
                     const __grid_constant__ Pass pass, uint32_t groups) {
-  const uint32_t number = blockIdx.x * blockDim.y + threadIdx.y;
+  const uint32_t number = blockIdx.x * blockDim.y + Group::number();
   auto group = make_group<Group>(program, pass.width);
   wait_for_previous_kernel(overlap);
   if (number < groups) process_items<Accumulators>(program, pass, group, number, groups);
@@ -121,12 +121,12 @@ void launch_backward(const Program& program, const PlannedPass& planned, const S
     using Tile = std::remove_pointer_t<decltype(tile)>;
     if (pass.is_frozen()) {
       launched = true;
-      using Group = RegisterRowGroup<Tile, PairReducer<false>>;
+      using Group = RegisterRowGroup<Tile, PairReducer<false, kHasWholeWarps<Tile>>>;
       return launch_frozen<Group, Program::max_frozen_registers(Tile::kVectors)>(program, pass,
                                                                                  threads, stream);
     }
     const auto run = [&](const auto& chosen) {
-      using Group = RegisterRowGroup<Tile, PairReducer<true>>;
+      using Group = BackwardRowGroup<Tile>;
       launched = launch_packed_pass<Group>(chosen, planned, threads, stream);
     };
     const bool specialized =

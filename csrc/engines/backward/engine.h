@@ -159,6 +159,7 @@ DITFUSE_HOST_DEVICE void process_item(const Program& program, const Pass& pass, 
   };
   // The item's first position at or after `at`, or at least schedule.length if it has no more.
   const auto seek = [&](uint32_t at) {
+    if (!Program::kTakesIndex) return at;
     // The end of the key's rows is loaded again each time, which saves a register.
     if (sorted)
       return at < schedule.sorted.bounds[schedule.key_of(item) + 1] - start ? at : schedule.length;

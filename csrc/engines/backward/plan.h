@@ -23,7 +23,8 @@ inline RowPlan plan_backward(int64_t width, int element_size, bool packable) {
   // A thread's fixed cost for each row is about that of two vectors, so the layouts cost 2 + 2 and
   // 3 + 2 a thread. Three vectors can therefore win even if they leave more threads idle.
   const bool two_cost_less = 4 * two < 5 * three;
-  if (row_vectors <= kWarpSize || two_cost_less) return {two, 2};
+  // The kernels for three vectors are compiled for whole warps.
+  if (three < kWarpSize || two_cost_less) return {two, 2};
   return {three, 3};
 }
 

@@ -10,32 +10,58 @@ namespace ditfuse {
 // Sums a Pair over the blockDim.x threads of a row. Unlike with RowReducer, groups that share a
 // warp may be at different points of their loops, so shuffles name only the group's own lanes. With
 // kSharesBlock, groups of several warps may share a block too, and each uses a barrier of its own.
-template <bool kSharesBlock>
+// kWholeWarps promises that no group is smaller than a warp.
+template <bool kSharesBlock, bool kWholeWarps = false>
 class PairReducer {
  public:
   using Total = float;
+
+  DITFUSE_DEVICE PairReducer() {
+    __shared__ alignas(2 * kBufferBytes) float buffers[2][kBufferBytes / sizeof(float)];
+    const unsigned used = 2 * warps(), padded = (used + kStep - 1) / kStep * kStep;
+    float* const own = buffers[0] + (kSharesBlock ? threadIdx.y * padded : 0);
+    if (blockDim.x > kWarpSize && used + threadIdx.x < padded)
+      own[used + threadIdx.x] = own[used + threadIdx.x + kBufferBytes / sizeof(float)] = 0.0f;
+    sums_ = static_cast<uint32_t>(__cvta_generic_to_shared(own));
+  }
+
+  // The group's number in its block. The shuffle tells the compiler that a whole warp agrees on it,
+  // and so on every branch of the loop over the rows, which then needs no code to reconverge.
+  static DITFUSE_DEVICE unsigned number() {
+    return kWholeWarps ? __shfl_sync(kAllLanes, threadIdx.y, 0) : threadIdx.y;
+  }
 
   DITFUSE_DEVICE bool is_leader() const { return threadIdx.x == 0; }
 
   DITFUSE_DEVICE void synchronize() const {
     if (blockDim.x > kWarpSize) return barrier();
-    __syncwarp(lane_mask());
+    __syncwarp(kWholeWarps ? kAllLanes : lane_mask());
   }
 
   DITFUSE_DEVICE Pair<float> sum(Pair<float> pair) {
-    __shared__ float2 warp_sums[2][kMaxBackwardThreads / kWarpSize];
-    if (blockDim.x < kWarpSize) return shuffle<kWarpSize / 2>(pair, lane_mask(), blockDim.x);
-    pair = shuffle<kWarpSize>(pair, 0xffffffffu, kWarpSize);
-    if (blockDim.x == kWarpSize) return pair;
+    if (!kWholeWarps && blockDim.x < kWarpSize)
+      return shuffle<kWarpSize / 2>(pair, lane_mask(), blockDim.x);
+    // The even lanes add up the firsts and the odd lanes the seconds, which halves the shuffles.
+    const bool odd = threadIdx.x % 2;
+    float value = (odd ? pair.second : pair.first) +
+                  __shfl_xor_sync(kAllLanes, odd ? pair.first : pair.second, 1);
+    DITFUSE_UNROLL
+    for (int distance = 2; distance < kWarpSize; distance *= 2)
+      value += __shfl_xor_sync(kAllLanes, value, distance);
+    if (blockDim.x == kWarpSize)
+      return {__shfl_sync(kAllLanes, value, 0), __shfl_sync(kAllLanes, value, 1)};
+
     // Calls alternate between two buffers, so that each needs only one barrier, as in RowReducer.
-    float2* const sums =
-        warp_sums[turn_ ^= 1] + (kSharesBlock ? threadIdx.y * (blockDim.x / kWarpSize) : 0);
-    if (threadIdx.x % kWarpSize == 0) sums[threadIdx.x / kWarpSize] = {pair.first, pair.second};
+    sums_ ^= kBufferBytes;
+    auto* const sums = static_cast<float*>(__cvta_shared_to_generic(sums_));
+    const unsigned lane = threadIdx.x % kWarpSize;
+    if (lane < 2) sums[threadIdx.x / kWarpSize * 2 + lane] = value;
     barrier();
-    pair = {sums[0].x + sums[1].x, sums[0].y + sums[1].y};
-#pragma unroll 2
-    for (unsigned warp = 2; warp < blockDim.x / kWarpSize; ++warp) {
-      pair = {pair.first + sums[warp].x, pair.second + sums[warp].y};
+    pair = sum_four_warps(sums);
+    DITFUSE_DO_NOT_UNROLL
+    for (unsigned first = kStep; first < 2 * warps(); first += kStep) {
+      const Pair<float> more = sum_four_warps(sums + first);
+      pair = {pair.first + more.first, pair.second + more.second};
     }
     return pair;
   }
@@ -46,11 +72,25 @@ class PairReducer {
   }
 
  private:
+  static constexpr unsigned kAllLanes = 0xffffffffu;
+  // A buffer has a pair of sums for each warp. They are read kStep floats at a time, so a group's
+  // part is padded with zeros, which at most doubles it.
+  static constexpr unsigned kStep = 8;
+  static constexpr unsigned kBufferBytes = 2 * kMaxBackwardThreads / kWarpSize * sizeof(float2);
+
+  static DITFUSE_DEVICE unsigned warps() { return blockDim.x / kWarpSize; }
+
+  static DITFUSE_DEVICE Pair<float> sum_four_warps(const float* sums) {
+    const auto* const quads = reinterpret_cast<const float4*>(sums);
+    const float4 a = quads[0], b = quads[1];
+    return {(a.x + a.z) + (b.x + b.z), (a.y + a.w) + (b.y + b.w)};
+  }
+
   static DITFUSE_DEVICE void barrier() {
     if (!kSharesBlock || blockDim.y == 1) return __syncthreads();
 #if __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
     // These cards have barriers to spare, and an id in a register saves the branches below.
-    __barrier_sync_count(threadIdx.y + 1, blockDim.x);
+    asm volatile("bar.sync %0, %1;" : : "r"(threadIdx.y + 1), "r"(blockDim.x) : "memory");
 #else
     group_barrier();
 #endif
@@ -76,7 +116,7 @@ class PairReducer {
   }
 
   static DITFUSE_DEVICE unsigned lane_mask() {
-    return 0xffffffffu >> (kWarpSize - blockDim.x) << (threadIdx.y * blockDim.x % kWarpSize);
+    return kAllLanes >> (kWarpSize - blockDim.x) << (threadIdx.y * blockDim.x % kWarpSize);
   }
 
   // Every step runs, and the unneeded ones are ignored, because after each branch the warp would
@@ -92,7 +132,45 @@ class PairReducer {
     return pair;
   }
 
-  int turn_ = 0;
+  uint32_t sums_;  // the shared address of the group's part of the buffer that was used last
+};
+
+// See plan_backward.
+template <class Tile>
+inline constexpr bool kHasWholeWarps = Tile::kVectors == 3;
+
+// The group of a persistent pass over packed rows. A program that has the registers can load two
+// inputs one row ahead, if the group takes only one item: it calls `take` and then `load_ahead` for
+// every row.
+template <class Tile>
+class BackwardRowGroup : public RegisterRowGroup<Tile, PairReducer<true, kHasWholeWarps<Tile>>> {
+ public:
+  using RegisterRowGroup<Tile, PairReducer<true, kHasWholeWarps<Tile>>>::RegisterRowGroup;
+  using Inputs = Pair<typename Tile::Loaded>;
+
+  DITFUSE_DEVICE Inputs take(uint32_t row, const PitchedRows& first, const PitchedRows& second) {
+    if (!has_loaded_) load(row, first, second);
+    return inputs_;
+  }
+
+  // Returns the row that it loads. After the last row that is the same one again, because a branch
+  // around the loads would make the compiler copy their registers several times a row.
+  template <class WithNext>
+  DITFUSE_DEVICE uint32_t load_ahead(uint32_t row, const WithNext& with_next,
+                                     const PitchedRows& first, const PitchedRows& second) {
+    with_next([&](uint32_t next) { row = next; });
+    load(row, first, second);
+    return row;
+  }
+
+ private:
+  DITFUSE_DEVICE void load(uint32_t row, const PitchedRows& first, const PitchedRows& second) {
+    inputs_ = {this->tile.load(first.row(row)), this->tile.load(second.row(row))};
+    has_loaded_ = true;
+  }
+
+  Inputs inputs_;
+  bool has_loaded_ = false;
 };
 
 // Keeps an item's running sums in shared memory, so that one kernel serves any set of wanted

@@ -70,7 +70,11 @@ struct SpecializedNormBackward {
                                    const WithNext& with_next) const {
     const auto& tile = group.tile;
     typename Group::Tile::Values h, u;
-    typename Group::Tile::Loaded xs = tile.load(x.row(row)), g = tile.load(grad_y.row(row)), other;
+    typename Group::Tile::Loaded other;
+    auto inputs = kLoadsAhead
+                      ? group.take(row, x, grad_y)
+                      : typename Group::Inputs{tile.load(x.row(row)), tile.load(grad_y.row(row))};
+    auto &xs = inputs.first, &g = inputs.second;
     const auto with_factors =
         read(tile, factor.row(row).offset(RowSchedule::clamp_choice(choice) * choice_stride));
     if constexpr (kResidual) {
@@ -82,21 +86,24 @@ struct SpecializedNormBackward {
       });
       xs.keep_packed();
     }
+    tile.each([&](int i) { u[i] = g[i]; });
+    g.keep_packed();
+    sink.add(weighted ? kBiasSlot : kShiftSlot, tile, u);
     with_factors([&](const auto& factors) {
       if (weighted) {
-        tile.each([&](int i) { u[i] = g[i] * factors[i]; });
+        tile.each([&](int i) { u[i] *= factors[i]; });
       } else {
-        tile.each([&](int i) { u[i] = apply_scale(g[i], factors[i]); });
+        tile.each([&](int i) { u[i] = apply_scale(u[i], factors[i]); });
       }
     });
     if constexpr (!kResidual) tile.each([&](int i) { h[i] = xs[i]; });
-    g.keep_packed();
+    if constexpr (kLoadsAhead) group.load_ahead(row, with_next, x, grad_y);
 
-    // The next row is prefetched just before layer norm's second reduction, or just after RMS
-    // norm's only one. With a residual it is not, because the next rows of all groups would not fit
-    // in L2.
+    // With an index, the next row is prefetched just before layer norm's second reduction, or just
+    // after RMS norm's only one. With a residual it is not, because the next rows of all groups
+    // would not fit in L2.
     const auto prefetch_next = [&] {
-      if constexpr (!kResidual)
+      if constexpr (kIndexed)
         with_next([&](uint32_t next) { prefetch_rows_l2(group, 0, next, x, grad_y); });
     };
     int sweeps = 0;
@@ -113,8 +120,6 @@ struct SpecializedNormBackward {
       u[i] = grad_stats.input_gradient(h[i], u[i]);
     });
     if (!kResidual && grad_x.present()) tile.store(grad_x.row(row), u);
-    sink.add(weighted ? kBiasSlot : kShiftSlot, tile, g);
-    g.keep_packed();
     sink.add(weighted ? kWeightSlot : kScaleSlot, tile, h, g);
     if constexpr (kResidual) {
       const auto with_gates = read(tile, gate.row(row));
@@ -129,6 +134,9 @@ struct SpecializedNormBackward {
   }
 
  private:
+  // The other forms have no registers for a second row.
+  static constexpr bool kLoadsAhead = !kResidual && !kIndexed;
+
   // Returns a function that calls its argument with the parameter's values. With kAlike the load
   // starts here, and otherwise when that function is called.
   template <class Tile>

@@ -2,6 +2,7 @@
 // holds the same channels of several heads. The engine's "row" is a whole token if the norm is
 // across heads, and otherwise one head group of a token.
 #include "engines/backward/engine.cuh"
+#include "ops/rope/specialized_backward.cuh"
 #include "ops/rope/thread.cuh"
 
 namespace ditfuse {
@@ -162,7 +163,9 @@ struct PackedRopeBackward : RopeBackward {
           inputs[h].keep_packed();
         });
       });
-      with_next([&](uint32_t next) { prefetch_row_l2(group, next); });
+      // With interleaved pairs, only sm_90 has the registers for this prefetch.
+      if constexpr (kSpareRegisters == 0 || !kInterleaved)
+        with_next([&](uint32_t next) { prefetch_row_l2(group, next); });
       DITFUSE_UNROLL
       for (int h = 0; h < kHeads; ++h) {
         Thread::each([&](int i) { bias_terms[h * kChannelsPerThread + i] = g[h][i]; });
@@ -274,6 +277,7 @@ void run_cuda(const Backward<RopeBackward>& job, const Stream& stream) {
   const RopeSide& side = rope.side;
   bool launched = false;
   if (suits_rope_threads(rope, side, {&rope.grad.tokens, &side.x.tokens, &side.out.tokens})) {
+    if (launch_specialized(job, stream)) return;
     with_rope_thread(rope, side, [&](auto type, auto interleaved, auto across_heads) {
       launched = launch_packed<decltype(type), interleaved, across_heads>(job, stream);
     });
