@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from specs.rope import rope, rope_calls
-from support.call import Maker, assert_same_bits
+from support.call import Maker, assert_same_bits, launches
 from support.cases import each_dtype
 from support.gradients import verify_gradients
 from support.oracle import verify
@@ -56,3 +56,37 @@ def test_rotary_thread_groups_that_share_a_block(make, heads, across_heads):
     call = rope(q, None, make(span), None, *tables, norm_type="layer", q_bias=make(span))
     verify_gradients(call)
     verify_gradients(call, names=["q"])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("heads", "size"), [(3, 16), (8, 64), (12, 128), (5, 256)])
+def test_the_specialized_backward_takes_every_form_of_shared_table(device, dtype, heads, size):
+    make, tokens = Maker(device, dtype), 37
+    q, k, _ = make(2, tokens, 3, heads, size).unbind(2)
+    turns = torch.view_as_complex(make.fp32(tokens, size // 2, 2))
+    weights = make(heads * size), make.fp32(heads * size)
+    for call in (
+        rope(q, k, *weights, *make(2, tokens, size)),
+        rope(q, k, *weights, *make.fp32(2, 2, tokens, 1, size // 2)),
+        rope(q, k, *weights, turns.real, turns.imag),
+        rope(q, k, *weights, *make.fp32(2, tokens, size // 2), rotary_dim=size // 2),
+        rope(q, k, *weights, norm_type="layer", k_bias=make(heads * size)),
+    ):
+        for names in (None, ["q"], ["k_weight"]):
+            with launches() as ran:
+                verify_gradients(call, names=names)
+            specialized = any("rope_backward/specialized" in name for name in ran)
+            assert specialized == (device == "cuda"), (ran, call)
+
+
+@pytest.mark.parametrize("size", [24, 40, 48, 56, 72, 80, 88])
+@pytest.mark.parametrize("norm_type", ["rms", "layer"])
+def test_heads_that_share_a_warp_keep_their_sums_apart(make, size, norm_type):
+    q, k = make(2, 7, 17, size), make(2, 7, 3, size)
+    call = rope(q, k, make(size), make(size), *make.fp32(2, 7, size), norm_type=norm_type)
+    with launches() as ran:
+        expected = verify(call)
+    unpadded = any(name.endswith("/unpadded") for name in ran)
+    assert unpadded == (make.device == "cuda" and size not in (56, 88)), ran
+    q[1, 3, 8, -1] = expected[0][1, 3, 8] = torch.nan
+    assert_same_bits(call.function(), expected)

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "common/launch.cuh"
+#include "common/registers.h"
 #include "engines/row/row_group.cuh"
 #include "ops/rope/thread.cuh"
 
@@ -73,13 +74,25 @@ struct RopeGrid {
   uint32_t prefetch_distance;  // in tokens
 };
 
-// Reduces over one head's threads, which lie within a warp.
+// Reduces over one head's threads, which lie within a warp. They are a power of two, unless
+// kUnpadded, when they are fewer than half a warp.
+template <bool kUnpadded>
 struct HeadReducer {
   using Total = float;
   int threads_per_head;
+  int rank;
 
-  DITFUSE_DEVICE float reduce(Sum op, float value) const {
-    return warp_reduce(op, value, threads_per_head);
+  DITFUSE_DEVICE float reduce([[maybe_unused]] Sum op, float value) const {
+    if constexpr (kUnpadded) {
+      DITFUSE_UNROLL
+      for (int distance = kWarpSize / 4; distance > 0; distance /= 2) {
+        const float other = __shfl_down_sync(0xffffffffu, value, distance);
+        if (rank + distance < threads_per_head) value += other;
+      }
+      return __shfl_sync(0xffffffffu, value, threadIdx.x % kWarpSize - rank);
+    } else {
+      return warp_reduce(op, value, threads_per_head);
+    }
   }
 };
 
@@ -97,17 +110,25 @@ DITFUSE_DEVICE void prefetch_heads_l2(const Rope& rope, const RopeSide& side, ui
 
 // With kAcrossHeads a block is one token, so that it can reduce over all the heads. Otherwise the
 // head groups of all tokens are numbered consecutively, and a block takes a fixed number of them.
+// With kUnpadded, each warp holds as many whole row groups as fit, and its other lanes are idle.
 // Without the register cap the compiler takes 128, which leaves too few loads in flight.
-template <class T, bool kInterleaved, bool kAcrossHeads>
-__global__ void __maxnreg__(sizeof(T) == 4 || (kAcrossHeads && !kInterleaved) ? 112 : 96)
+template <class T, bool kInterleaved, bool kAcrossHeads, bool kUnpadded>
+__global__ void __maxnreg__((sizeof(T) == 4 || (kAcrossHeads && !kInterleaved) ? 112 : 96) +
+                            (kUnpadded ? kSpareRegisters : 0))
     packed_rope_kernel(Overlap overlap, const __grid_constant__ Rope rope,
                        const __grid_constant__ RopeGrid grid) {
   using Thread = RopeThread<T, kInterleaved>;
   constexpr int kHeads = heads_per_thread(sizeof(T));
   const int which = grid.blocks.side();
   const RopeSide& side = rope.sides[which];
-  const uint32_t group = grid.by_threads_per_head.divide(threadIdx.x);
-  const int rank = threadIdx.x - group * grid.threads_per_head;
+  const uint32_t position = kUnpadded ? threadIdx.x % kWarpSize : threadIdx.x;
+  uint32_t group = grid.by_threads_per_head.divide(position);
+  const int rank = position - group * grid.threads_per_head;
+  if constexpr (kUnpadded) {
+    const uint32_t per_warp = grid.by_threads_per_head.divide(kWarpSize);
+    group =
+        group < per_warp ? group + threadIdx.x / kWarpSize * per_warp : grid.row_groups_per_block;
+  }
   uint32_t token = grid.order.token(grid.blocks.block());
   uint32_t head_group = group;
   if constexpr (!kAcrossHeads) {
@@ -170,7 +191,7 @@ __global__ void __maxnreg__(sizeof(T) == 4 || (kAcrossHeads && !kInterleaved) ? 
       typename Thread::Channels values;
       Thread::each([&](int i) { values[i] = heads[h][i]; });
       if (!kAcrossHeads && rope.norm != Rope::Norm::kNone) {
-        HeadReducer head{static_cast<int>(grid.threads_per_head)};
+        HeadReducer<kUnpadded> head{static_cast<int>(grid.threads_per_head), rank};
         stats = compute_norm_stats(head, side.constants, centered,
                                    [&](auto&& f) { f(HeadTile{h < live_heads}, values); });
       }
@@ -223,11 +244,20 @@ void launch_general(const Rope& rope, const Stream& stream) {
 // The side that selects the kernel: q, unless that is empty.
 const RopeSide& anchor_side(const Rope& rope) { return rope.sides[rope.sides[0].rows() == 0]; }
 
-// A norm for each head reduces with shuffles, which need a power of two of threads.
+bool normalizes_each_head(const Rope& rope) {
+  return !anchor_side(rope).across_heads && rope.norm != Rope::Norm::kNone;
+}
+
+// A norm for each head reduces with shuffles, which are cheapest over a power of two of threads. A
+// head is padded to that, unless a warp would then hold fewer heads, as at sizes 72 and 80.
+bool is_unpadded(const Rope& rope) {
+  const int64_t needed = std::max(rope.head_size / kChannelsPerThread, 1);
+  return normalizes_each_head(rope) && kWarpSize / needed > kWarpSize / round_threads(needed);
+}
+
 int64_t count_head_threads(const Rope& rope) {
-  const int64_t threads_per_head = rope.head_size / kChannelsPerThread;
-  const bool shuffles = !anchor_side(rope).across_heads && rope.norm != Rope::Norm::kNone;
-  return shuffles ? round_threads(threads_per_head) : threads_per_head;
+  const int64_t needed = rope.head_size / kChannelsPerThread;
+  return normalizes_each_head(rope) && !is_unpadded(rope) ? round_threads(needed) : needed;
 }
 
 // How many groups a token's heads are split into. Larger groups spread a fixed overhead,
@@ -237,8 +267,8 @@ int64_t count_head_threads(const Rope& rope) {
 int64_t count_head_groups(const Rope& rope, const RopeSide& side) {
   const int64_t threads_per_head = std::max<int64_t>(count_head_threads(rope), 1),
                 heads = std::max(side.heads, 1);
-  const bool has_overhead =
-      side.across_heads || threads_per_head * kChannelsPerThread > rope.head_size;
+  const bool has_overhead = side.across_heads || is_unpadded(rope) ||
+                            threads_per_head * kChannelsPerThread > rope.head_size;
   const int most = heads_per_thread(info(side.x.tokens.dtype).size);
   const int best = rope.cos.head_stride != 0 ? (side.across_heads ? 4 : 2)
                    : has_overhead            ? most
@@ -276,9 +306,11 @@ uint32_t plan_token_prefetch(const Rope& rope, const Stream& stream) {
   return plan_prefetch_distance(anchor_side(rope).tokens, token_bytes, stream);
 }
 
-template <class T, bool kInterleaved, bool kAcrossHeads>
+template <class T, bool kInterleaved, bool kAcrossHeads, bool kUnpadded = false>
 struct PackedRope {
-  static std::string name() { return packed_rope_name<T>(kInterleaved, kAcrossHeads); }
+  static std::string name() {
+    return packed_rope_name<T>(kInterleaved, kAcrossHeads) + (kUnpadded ? "/unpadded" : "");
+  }
 
   static void run(const Rope& rope, const Stream& stream) {
     RopeGrid grid{};
@@ -292,8 +324,10 @@ struct PackedRope {
       grid.heads_per_group[i] = ceil_div(rope.sides[i].heads, grid.head_groups[i]);
       grid.by_head_groups[i] = Divisor::of(grid.head_groups[i]);
     }
-    grid.row_groups_per_block = kAcrossHeads ? std::max(grid.head_groups[0], grid.head_groups[1])
-                                             : kPerHeadBlockThreads / grid.threads_per_head;
+    constexpr int kSharing = kUnpadded ? kWarpSize : kPerHeadBlockThreads;
+    grid.row_groups_per_block =
+        kAcrossHeads ? std::max(grid.head_groups[0], grid.head_groups[1])
+                     : kSharing / grid.threads_per_head * (kPerHeadBlockThreads / kSharing);
     const auto blocks = [&](int i) {
       const int64_t tokens = rope.sides[i].tokens;
       return kAcrossHeads ? tokens
@@ -302,8 +336,9 @@ struct PackedRope {
     grid.blocks = RopeBlocks::of(blocks(0), blocks(1));
     const auto threads =
         ceil_div(grid.row_groups_per_block * grid.threads_per_head, kWarpSize) * kWarpSize;
-    launch(cuda_variant<Rope, PackedRope>, packed_rope_kernel<T, kInterleaved, kAcrossHeads>,
-           blocks(0) + blocks(1), dim3(threads), stream, rope, grid);
+    launch(cuda_variant<Rope, PackedRope>,
+           packed_rope_kernel<T, kInterleaved, kAcrossHeads, kUnpadded>, blocks(0) + blocks(1),
+           dim3(threads), stream, rope, grid);
   }
 };
 
@@ -312,6 +347,10 @@ struct PackedRope {
 void run_cuda(const Rope& rope, const Stream& stream) {
   if (!fits_packed_kernel(rope)) return launch_general(rope, stream);
   with_rope_thread(rope, anchor_side(rope), [&](auto type, auto interleaved, auto across_heads) {
+    if constexpr (!across_heads) {
+      if (is_unpadded(rope))
+        return PackedRope<decltype(type), interleaved, false, true>::run(rope, stream);
+    }
     PackedRope<decltype(type), interleaved, across_heads>::run(rope, stream);
   });
 }
