@@ -51,7 +51,8 @@ PYBIND11_MODULE(_C, m) {
 
   py::class_<ElementwisePlan>(m, "ElementwisePlan")
       .def_readonly("segments", &ElementwisePlan::segments)
-      .def_readonly("threads_per_row", &ElementwisePlan::threads_per_row);
+      .def_readonly("threads_per_row", &ElementwisePlan::threads_per_row)
+      .def_readonly("rows_per_block", &ElementwisePlan::rows_per_block);
   m.def("plan_elementwise", &plan_elementwise, py::arg("width"), py::arg("elements_per_thread"));
 
   py::class_<Layout>(m, "Layout").def(py::init(&make_layout));

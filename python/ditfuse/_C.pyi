@@ -14,6 +14,7 @@ class RowPlan:
 class ElementwisePlan:
     segments: int
     threads_per_row: int
+    rows_per_block: int
 
 class Layout:
     def __init__(

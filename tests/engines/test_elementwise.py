@@ -15,8 +15,8 @@ from support.variants import elementwise_calls, plan_boundaries
 def test_both_sides_of_every_elementwise_plan(device, dtype, step):
     def plans(width):
         return [
-            (p.segments, p.threads_per_row)
-            for p in (_C.plan_elementwise(width, n) for n in (4, 8, 12))
+            (p.segments, p.threads_per_row, p.rows_per_block)
+            for p in (_C.plan_elementwise(width, n) for n in (4, 8, 12, 16))
         ]
 
     # Every width is an odd multiple of `step`, so it has that alignment and no better.

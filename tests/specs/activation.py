@@ -59,9 +59,10 @@ OPS = [
 
 
 def activation_calls(make, width, rows=3):
-    """A plain and a gated activation, on rows with gaps between them."""
+    """Plain and gated activations, on rows with gaps between them."""
     a, b = make(2, rows, 2 * width).chunk(2, -1)
     yield Call("gelu", x=a)
+    yield Call("gelu", x=a, approximate="tanh")
     yield Call("silu_mul", a=a, b=b)
 
 

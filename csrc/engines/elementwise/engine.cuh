@@ -7,8 +7,6 @@
 //   operator()(tile, prepared)  loads, computes and stores one tile
 #pragma once
 
-#include <algorithm>
-
 #include "common/launch.cuh"
 #include "common/registers.h"
 #include "common/tile.cuh"
@@ -40,8 +38,7 @@ __global__ void __launch_bounds__(kMaxSegmentThreads,
 template <class Tile, class Program>
 void launch_elementwise_kernel(const Program& program, const Stream& stream) {
   const ElementwisePlan plan = plan_elementwise(program.width, Tile::kSize);
-  // Narrow rows share a block, because tiny blocks finish faster than the card can start them.
-  const int rows = std::max(kBlockThreads / plan.threads_per_row, 1);
+  const int rows = plan.rows_per_block;
   const ElementwiseGrid grid{Divisor::of(plan.segments), static_cast<uint32_t>(plan.segments)};
   launch(cuda_variant<Program, Tile>, elementwise_kernel<Program, Tile>,
          ceil_div(program.rows, rows) * plan.segments, dim3(plan.threads_per_row, rows), stream,

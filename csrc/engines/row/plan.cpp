@@ -17,6 +17,8 @@ int plan_rounded_row(int64_t first, int64_t second, int vectors_per_thread) {
   constexpr int kMaxVectors = 8;
   // The longer part is cut into equal steps, so that few vectors lie past its end.
   const int64_t threads_in_one_step = ceil_div(std::max(first, second), vectors_per_thread);
+  // A single warp reduces without a barrier, which is worth a second step.
+  if (threads_in_one_step > kWarpSize && threads_in_one_step <= 2 * kWarpSize) return kWarpSize;
   const int64_t steps = std::max(std::min<int64_t>(ceil_div(threads_in_one_step, kBlockThreads),
                                                    kMaxVectors / vectors_per_thread),
                                  ceil_div(threads_in_one_step, kMaxRoundedThreads));
@@ -52,9 +54,12 @@ RowPlan plan_row(int64_t width, int element_size, bool packable, bool dense) {
   const auto with = [&](int vectors) {
     return RowPlan{static_cast<int>(round_threads(ceil_div(row_vectors, vectors))), vectors};
   };
-  // A narrow row gets as many threads as possible. With fewer, each row's share of a warp's load
-  // would be a few scattered sectors.
-  if (row_vectors <= kWarpSize) return with(2);
+  // With few threads on a narrow row, each row's share of a warp's load is a few scattered sectors.
+  // It gets three vectors a thread only if that halves the threads, and leaves them two sectors.
+  if (row_vectors <= kWarpSize) {
+    const int threads = with(3).threads_per_row;
+    return with(threads >= 4 && threads < with(2).threads_per_row ? 3 : 2);
+  }
   // Choose the layout that wastes the fewest vectors past the end of the row. A tie goes to the
   // earlier candidate, unless its block is large and the later one needs fewer threads.
   RowPlan best{kMaxPackedWidth, 1};
