@@ -99,15 +99,6 @@ class Call {
     copy_out();
   }
 
-  // For a kernel that the CPU does not have.
-  template <class Parameters>
-  void run_on_cuda([[maybe_unused]] const Parameters& parameters) {
-#if DITFUSE_CUDA
-    run_cuda(parameters, stream_);
-#endif
-    copy_out();
-  }
-
   // For the launches before an op's last, which is run().
   template <class Parameters>
   void launch(const Parameters& parameters) const {

@@ -84,6 +84,37 @@ inline void store_lanes(BFloat16* to, const Lanes& values) {
   _mm256_storeu_si256(groups + 1, to_bfloat16s(x.c, x.d));
 }
 
+// These two touch only the first `count` elements. The other lanes load as 0.
+template <class T>
+inline Lanes load_first_lanes(const T* from, int count) {
+  const auto load = [&](int first) {
+    if (first + 8 <= count) return load_vector(from + first);
+    // Each element is shifted in, because a vector load of values that were just stored one by one
+    // would stall.
+    __m256 vector = _mm256_setzero_ps();
+    for (int i = count - 1; i >= first; --i) {
+      const __m256 up = _mm256_permutevar8x32_ps(vector, _mm256_setr_epi32(0, 0, 1, 2, 3, 4, 5, 6));
+      vector = _mm256_blend_ps(up, _mm256_set1_ps(to_float(from[i])), 1);
+    }
+    return vector;
+  };
+  return {load(0), load(8), load(16), load(24)};
+}
+
+template <class T>
+inline void store_first_lanes(T* to, const Lanes& values, int count) {
+  const auto store = [&](int first, __m256 vector) {
+    if (first + 8 <= count) return store_vector(to + first, vector);
+    if (first >= count) return;
+    T elements[8];
+    store_vector(elements, vector);
+    for (int i = 0; i < 8; ++i) {
+      if (first + i < count) to[first + i] = elements[i];
+    }
+  };
+  store(0, values.a), store(8, values.b), store(16, values.c), store(24, values.d);
+}
+
 // The steps are those of to_fp8. The results are 32-bit, and the sign is still to be added.
 inline __m256i to_fp8_magnitudes(__m256 x) {
   const __m256 size =

@@ -80,17 +80,23 @@ struct PartialTile {
   int64_t begin;
   int count;
 
-  Lanes load(const DenseRow& row) const {
-    alignas(32) float values[kLanes];
-    store_lanes(values, broadcast(0.0f));
-    load_floats(row.from(begin).span(), values, count);
-    return load_lanes(values);
+  // These two stay out of line, because a kernel has many calls of each.
+  [[gnu::noinline]] Lanes load(const DenseRow& row) const {
+    const char* const from = row.from(begin).data;
+    if (row.dtype == DType::kBFloat16)
+      return load_first_lanes(reinterpret_cast<const BFloat16*>(from), count);
+    if (row.dtype == DType::kFloat32)
+      return load_first_lanes(reinterpret_cast<const float*>(from), count);
+    return load_first_lanes(reinterpret_cast<const Half*>(from), count);
   }
 
-  void store(const DenseRow& row, const Lanes& lanes) const {
-    alignas(32) float values[kLanes];
-    store_lanes(values, lanes);
-    store_floats(values, row.from(begin).span(), count);
+  [[gnu::noinline]] void store(const DenseRow& row, const Lanes& values) const {
+    char* const to = row.from(begin).data;
+    if (row.dtype == DType::kBFloat16)
+      return store_first_lanes(reinterpret_cast<BFloat16*>(to), values, count);
+    if (row.dtype == DType::kFloat32)
+      return store_first_lanes(reinterpret_cast<float*>(to), values, count);
+    store_first_lanes(reinterpret_cast<Half*>(to), values, count);
   }
 
   void prefetch(const DenseRow&) const {}

@@ -59,9 +59,10 @@ def test_a_large_mean_an_outlier_and_a_trend(make, lay_out, positions):
 
 @each_layout
 @each_dtype
-def test_a_constant_group_gives_the_bias(device, lay_out, dtype):
+@pytest.mark.parametrize("size", [(41, 57), (11, 13)])
+def test_a_constant_group_gives_the_bias(device, lay_out, dtype, size):
     make = Maker(device, dtype)
-    x, bias = torch.full((2, 24, 41, 57), 1234.567, dtype=dtype, device=device), make(24)
+    x, bias = torch.full((2, 24, *size), 1234.567, dtype=dtype, device=device), make(24)
     (y,) = verify(group_norm(lay_out(x), 3, make(24), bias))
     assert torch.equal(y, bias[:, None, None].expand_as(y))
 
@@ -76,8 +77,9 @@ def test_a_bad_value_spoils_its_own_group_alone(make, lay_out, poison):
 
 
 @each_layout
-def test_a_sample_has_the_same_bits_in_any_batch(make, lay_out):
-    x = lay_out(make.fp32(7, 64, 40, 56))
+@pytest.mark.parametrize("size", [(40, 56), (5, 7)])
+def test_a_sample_has_the_same_bits_in_any_batch(make, lay_out, size):
+    x = lay_out(make.fp32(7, 64, *size))
     whole = ditfuse.group_norm(x, 32, silu=True)
     for part in (slice(0, 1), slice(3, 4), slice(2, 7)):
         assert_same_bits(ditfuse.group_norm(x[part], 32, silu=True), whole[part])
@@ -87,6 +89,24 @@ def test_a_sample_has_the_same_bits_in_any_batch(make, lay_out):
 @pytest.mark.parametrize("silu", [False, True])
 def test_gradients_of_a_batch(make, lay_out, silu):
     verify_gradients(group_norm(lay_out(make(16, 64, 32, 32)), 16, make(64), make(64), silu=silu))
+
+
+@pytest.mark.parametrize(
+    ("group_size", "positions", "is_whole"),
+    [(3, 255, True), (3, 256, False), (256, 24, True), (256, 25, False), (257, 2, False)],
+)
+def test_the_cpu_takes_small_planes_a_group_at_a_time(group_size, positions, is_whole):
+    make, channels = Maker("cpu"), 2 * group_size
+    x, (weight, bias) = make(3, channels, positions), make.fp32(2, 3, channels)
+    call = group_norm(x, 2, weight, bias, silu=True, input_bias=make(2 * channels)[::2])
+    with launches() as ran:
+        expected = verify(call)
+    assert any(name.endswith("/whole_groups") for name in ran) == is_whole, ran
+    # The result is the same with gaps between the planes, and in place.
+    spaced = F.pad(x, (0, 3))
+    inside = spaced[..., :positions]
+    assert_same_bits(call.replace(input=inside).function([inside]), expected)
+    assert not spaced[..., positions:].any()
 
 
 def test_results_go_straight_into_a_padded_input(make):

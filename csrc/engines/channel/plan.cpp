@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/divisor.h"
+#include "common/long_floats.h"
 
 namespace ditfuse {
 namespace {
@@ -95,6 +96,16 @@ ChannelPlan plan_channels_cpu(const ChannelShape& shape) {
           static_cast<uint32_t>(ceil_div(shape.positions, chunk_positions)),
           chunk_positions,
           false};
+}
+
+std::optional<ChannelPlan> plan_whole_groups_cpu(const ChannelShape& shape, int64_t group_size) {
+  // From this size on the three launches are faster, because they take every stage in one loop.
+  constexpr int64_t kLargePlane = 256;
+  if (!shape.planar || shape.positions >= kLargePlane || group_size > kMaxWholeGroupSize ||
+      group_size * shape.positions > LongFloats::kSize)
+    return std::nullopt;
+  return ChannelPlan{
+      1, 1, 1, static_cast<uint32_t>(shape.channels / group_size), 1, shape.positions, false};
 }
 
 }  // namespace ditfuse

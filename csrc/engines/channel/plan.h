@@ -38,5 +38,6 @@ ChannelPlan plan_channels(const ChannelShape& shape, int lanes, bool reduces);
 std::optional<ChannelPlan> plan_whole_groups(const ChannelShape& shape, int64_t group_size,
                                              int lanes, int element_size);
 ChannelPlan plan_channels_cpu(const ChannelShape& shape);
+std::optional<ChannelPlan> plan_whole_groups_cpu(const ChannelShape& shape, int64_t group_size);
 
 }  // namespace ditfuse

@@ -45,10 +45,11 @@ class GroupNorm {
 
   // The whole forward as one launch, if the groups are small enough.
   std::optional<WholeGroups> whole_groups(const Operand& output, bool silu) const {
-    if (!call_.device().is_cuda()) return std::nullopt;
     const ChannelShape& shape = groups_.shape;
     const auto plan =
-        plan_whole_groups(shape, groups_.group_size, pass().plan.lanes, float_size(x_.dtype));
+        call_.device().is_cuda()
+            ? plan_whole_groups(shape, groups_.group_size, pass().plan.lanes, float_size(x_.dtype))
+            : plan_whole_groups_cpu(shape, groups_.group_size);
     if (!plan) return std::nullopt;
     return WholeGroups{
         groups_, {shape, *plan, {x_, {}}, output}, NormConstants::of(group_elements(), eps_), silu};
@@ -102,7 +103,7 @@ Tensor run(const Tensor& input, int64_t groups, const OptionalTensor& weight,
   norm.make_operands(&out);
   const Operand output = call.operand(out.layout);
   if (const auto whole = norm.whole_groups(output, silu)) {
-    call.run_on_cuda(*whole);
+    call.run(*whole);
   } else {
     call.run(GroupNormOutput{norm.pass({}, output), norm.find_statistics(), silu});
   }

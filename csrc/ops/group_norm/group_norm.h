@@ -1,6 +1,6 @@
 // out = group_norm(x + input_bias) * weight + bias, then SiLU if asked, as programs for the channel
 // engine. The three launches find each channel's moments chunk by chunk, combine them into every
-// channel's coefficients, and apply those. On CUDA, small groups take one launch instead.
+// channel's coefficients, and apply those. Small groups take one launch instead.
 #pragma once
 
 #include <string>
@@ -175,7 +175,8 @@ struct GroupNormOutputProgram : GroupNormOutput, GroupNormElement<kSilu> {
   }
 };
 
-// All three steps at once; see whole_groups.cuh. The pass has a plan from plan_whole_groups.
+// All three steps at once; see whole_groups.cuh and whole_groups_cpu.cpp. The pass has a plan from
+// plan_whole_groups or plan_whole_groups_cpu.
 struct WholeGroups : Groups {
   ChannelPass pass;
   NormConstants constants;
@@ -185,6 +186,7 @@ struct WholeGroups : Groups {
 void run_cpu(const ChannelMoments& op);
 void run_cpu(const GroupStatistics& op);
 void run_cpu(const GroupNormOutput& op);
+void run_cpu(const WholeGroups& op);
 void run_cuda(const ChannelMoments& op, const Stream& stream);
 void run_cuda(const GroupStatistics& op, const Stream& stream);
 void run_cuda(const GroupNormOutput& op, const Stream& stream);
