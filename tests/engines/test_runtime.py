@@ -9,6 +9,7 @@ import torch
 
 from ditfuse import _C
 from specs import fp8
+from specs.channels import group_norm
 from specs.norm import gated_norm, indexed_calls, row_calls
 from specs.rope import rope_calls
 from support.call import Maker, assert_same_bits
@@ -86,6 +87,7 @@ def test_every_op_runs_in_a_thread_with_a_small_stack(tmp_path, instructions):
             *fp8.norm_calls(make, width),
         ]
     calls += [*rope_calls(make, 1026), *indexed_calls(make, 2, choices=40, tokens=20_000)]
+    calls += [group_norm(make(2, 16, 5, 5), 4, silu=silu) for silu in (False, True)]
     ops = [call.schema_call() for call in calls]
     ops += [backward_call(call, cotangents_for(call)) for call in calls if call.op in GRADIENTS]
     files = tmp_path / "calls", tmp_path / "results"
