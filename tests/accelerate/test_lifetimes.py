@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import ditfuse
 from ditfuse.integrations.families import vision_towers
-from support.small_models import blocks_of, build, infer_fused
+from support.small_models import assert_matches, blocks_of, build, infer_fused, output
 
 
 def last_block(name, device):
@@ -91,3 +91,48 @@ def test_flux2_frees_q_and_k_before_its_mlp(device, monkeypatch):
     monkeypatch.setattr(F, "scaled_dot_product_attention", attention)
     run()
     assert seen == [[False, False]]
+
+
+@pytest.mark.parametrize(
+    ("name", "mlp"),
+    [("flux", "ff"), ("flux2", "ff"), ("hunyuan_video", "ff"), ("qwen_image", "img_mlp")],
+)
+def test_attention_s_result_is_freed_before_the_mlp(device, name, mlp):
+    (model, inputs), held, seen = build(name, device), [], []
+    block = ditfuse.accelerate(model).transformer_blocks[0]
+    watch_result(block.attn.to_out[0], held)
+    block.get_submodule(mlp).register_forward_pre_hook(lambda *_: seen.append(are_alive(held)))
+    infer_fused(model, inputs)
+    assert seen == [[False]]
+
+
+@pytest.mark.parametrize(
+    ("name", "wide", "last"),
+    [("flux", "proj_mlp", "proj_out"), ("flux2", "attn.to_qkv_mlp_proj", "attn.to_out")],
+)
+def test_a_single_block_frees_its_wide_product_before_its_last(device, name, wide, last):
+    (block, run), held, seen = last_block(name, device), [], []
+    watch_result(block.get_submodule(wide), held)
+    block.get_submodule(last).register_forward_pre_hook(lambda *_: seen.append(are_alive(held)))
+    run()
+    assert seen == [[False]]
+
+
+@pytest.mark.parametrize("trained", [None, "proj_out"])
+def test_flux_s_first_single_block_frees_its_copy_of_the_streams(device, trained):
+    (model, inputs), held, seen = build("flux", device), [], []
+    block = model.requires_grad_(False).single_transformer_blocks[0]
+    if trained:
+        block.get_submodule(trained).requires_grad_()
+    expected = output(model, inputs)
+    ditfuse.accelerate(model)
+    block.norm.register_forward_pre_hook(
+        lambda _, x: held.append(weakref.ref(x[0].untyped_storage()))
+    )
+    block.attn.register_forward_pre_hook(lambda *_: seen.append(are_alive(held)))
+    result = output(model, inputs)
+    assert seen == [[False]]
+    assert_matches(result, expected)
+    if trained:
+        weight = block.get_submodule(trained).weight
+        assert_matches(*(torch.autograd.grad(y.sum(), weight)[0] for y in (result, expected)))

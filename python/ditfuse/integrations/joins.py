@@ -1,6 +1,7 @@
 """Concatenations, and the activations before them, with as few copies as the layers allow."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,6 +35,13 @@ def _join(first: Tensor, second: Tensor, may_share: bool) -> Tensor:
         shape = (first.shape[0], first.shape[1] + second.shape[1], *first.shape[2:])
         return first.as_strided(shape, first.stride())
     return torch.cat([first, second], 1)
+
+
+def smallest_parts(joined: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor, ...]:
+    """What to keep of `join_tokens(first, second)`: the two parts, if that frees a copy."""
+    if is_plain_inference(joined) and joined.untyped_storage() is not first.untyped_storage():
+        return first, second
+    return (joined,)
 
 
 def _are_neighbours(first: Tensor, second: Tensor) -> bool:
@@ -89,20 +97,24 @@ def linear_tanh_gelu(module: Any, linear: Any, x: Tensor) -> Tensor:
     return products.linear_gelu(x, linear.weight, linear.bias)
 
 
-def project_joined(
+def prepare_projection(
     linear: Any,
     attended: Tensor,
     activation: Callable[..., Tensor] | None,
     *operands: Tensor,
     **settings: Any,
-) -> Tensor:
-    """`linear(cat([attended, activation(*operands)], -1))`; None takes the one operand as it is."""
+) -> Callable[[], Tensor]:
+    """Returns a call that gives `linear(cat([attended, activation(*operands)], -1))`.
+
+    An activation of None takes the one operand as it is. The caller should drop the operands before
+    that call, so that they are freed before its result is allocated.
+    """
     hidden, width = operands[0], attended.shape[-1]
     alike = attended.dtype == hidden.dtype
     if activation and alike and (min_scale := wanted_by(linear)) is not None:
         function = FP8_FORMS[activation]
         data, scale = function(*operands, **settings, min_scale=min_scale, prefix=attended)
-        return linear(Fp8Activation(data, scale, hidden.dtype))  # type: ignore[no-any-return]
+        return partial(linear, Fp8Activation(data, scale, hidden.dtype))
     splits = products.can_split(attended, hidden) and _is_ours_to_compute(
         linear, attended, *operands
     )
@@ -110,12 +122,12 @@ def project_joined(
         joined = attended.new_empty((*attended.shape[:-1], width + hidden.shape[-1]))
         joined[..., :width] = attended
         activation(*operands, **settings, out=joined[..., width:])
-        return linear(joined)  # type: ignore[no-any-return]
+        return partial(linear, joined)
     if activation:
         hidden = activation(*operands, **settings)
     if not splits:
-        return linear(torch.cat([attended, hidden], -1))  # type: ignore[no-any-return]
-    return products.linear_of_parts(attended, hidden, linear.weight, linear.bias)
+        return partial(linear, torch.cat([attended, hidden], -1))
+    return partial(products.linear_of_parts, attended, hidden, linear.weight, linear.bias)
 
 
 def project_beside_mlp(block: Any, normed: Any, attend: Callable[[], Tensor]) -> Tensor:
@@ -131,7 +143,9 @@ def project_beside_mlp(block: Any, normed: Any, attend: Callable[[], Tensor]) ->
         hidden = block.proj_mlp(normed)
     attended = attend() if attended is None else attended
     activation = None if in_product else gelu
-    return project_joined(block.proj_out, attended, activation, hidden, approximate="tanh")
+    project = prepare_projection(block.proj_out, attended, activation, hidden, approximate="tanh")
+    del attended, hidden
+    return project()
 
 
 def _is_ours_to_compute(linear: Any, x: Tensor, *others: Tensor) -> bool:

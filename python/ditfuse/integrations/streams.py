@@ -9,6 +9,7 @@ from torch import Tensor
 from ditfuse.integrations import mlps
 from ditfuse.integrations.formulas import LAYER_NORM, eps_of
 from ditfuse.integrations.fp8_inputs import Fp8
+from ditfuse.integrations.joins import is_plain_inference
 from ditfuse.integrations.quantized import Fp8Activation
 from ditfuse.ops import fp8 as fp8_ops
 from ditfuse.ops.norm import fused_norm_scale_shift, fused_scale_residual_norm_scale_shift
@@ -63,6 +64,19 @@ def add(residual: Tensor, update: Tensor, gate: Tensor, **options: Any) -> Tenso
     return residual_gate_add(*_summands(residual, update), gate, **options)
 
 
+def add_to_parts(parts: Sequence[Tensor], update: Tensor, gate: Tensor) -> Tensor:
+    """`add` for a residual that is `cat(parts, 1)`, with a gate that all its tokens share."""
+    if len(parts) == 1:
+        return add(parts[0], update, gate)
+    alike = all(part.dtype == update.dtype and len(part) == len(update) for part in parts)
+    if not (alike and is_plain_inference(update, gate)):
+        return add(torch.cat(tuple(parts), 1), update, gate)
+    total, counts = update.new_empty(update.shape), [part.shape[1] for part in parts]
+    for part, rows, out in zip(parts, update.split(counts, 1), total.split(counts, 1), strict=True):
+        residual_gate_add(part, rows, gate, out=out)
+    return total
+
+
 def finish(
     layer: Any,
     mlp: Any,
@@ -72,9 +86,26 @@ def finish(
     index: Maybe = None,
 ) -> Tensor:
     """What follows attention. `modulation` is its gate, then the MLP's shift, scale and gate."""
+    return finish_next(layer, mlp, residual, [attended], modulation, index)
+
+
+def finish_next(
+    layer: Any,
+    mlp: Any,
+    residual: Tensor,
+    attended: list[Tensor],
+    modulation: Sequence[Tensor],
+    index: Maybe = None,
+) -> Tensor:
+    """`finish` for the first of a joint attention's results.
+
+    That one is removed from the list, so that it is freed before the MLP, where memory peaks.
+    """
     gate, shift, scale, mlp_gate = modulation
     fp8, up, down = mlps.plan(mlp)
-    x, residual = add_and_norm(layer, residual, attended, gate, scale, shift, fp8, index=index)
+    update = attended.pop(0)
+    x, residual = add_and_norm(layer, residual, update, gate, scale, shift, fp8, index=index)
+    del update
     x = up(x)
     x = down(x)
     return add(residual, x, as_rows(mlp_gate), index=index)

@@ -25,7 +25,7 @@ from ditfuse.integrations.attention import (
 from ditfuse.integrations.families.adaptive_norms import modulate
 from ditfuse.integrations.formulas import LAYER_NORM, TANH_GELU
 from ditfuse.integrations.fusion import fuses
-from ditfuse.integrations.joins import join_tokens, project_beside_mlp
+from ditfuse.integrations.joins import join_tokens, project_beside_mlp, smallest_parts
 from ditfuse.integrations.sources import Source
 
 SECOND_NORMS = dict.fromkeys(("norm2", "norm2_context"), LAYER_NORM)
@@ -43,17 +43,20 @@ def double_block(
     image_fp8, text_fp8 = wants_of_streams(block.attn, joint_attention_kwargs)
     image, *image_parts = modulate(block.norm1, hidden_states, temb, image_fp8)
     text, *text_parts = modulate(block.norm1_context, encoder_hidden_states, temb, text_fp8)
-    image, text, *adapter = block.attn(
-        hidden_states=image,
-        encoder_hidden_states=text,
-        image_rotary_emb=image_rotary_emb,
-        **(joint_attention_kwargs or {}),
+    attended = list(
+        block.attn(
+            hidden_states=image,
+            encoder_hidden_states=text,
+            image_rotary_emb=image_rotary_emb,
+            **(joint_attention_kwargs or {}),
+        )
     )
-    image = streams.finish(block.norm2, block.ff, hidden_states, image, image_parts)
-    if adapter:  # an IP-Adapter's processor has a third result
-        image = image + adapter[0]
-    text = streams.finish(
-        block.norm2_context, block.ff_context, encoder_hidden_states, text, text_parts
+    del image, text
+    image = streams.finish_next(block.norm2, block.ff, hidden_states, attended, image_parts)
+    if len(attended) > 1:  # an IP-Adapter's processor has a third result
+        image = image + attended[1]
+    text = streams.finish_next(
+        block.norm2_context, block.ff_context, encoder_hidden_states, attended, text_parts
     )
     return streams.clip_half(text), image
 
@@ -70,12 +73,14 @@ def single_block(
     x = join_tokens(encoder_hidden_states, hidden_states)
     options = joint_attention_kwargs or {}
     normed, gate = modulate(block.norm, x, temb, wants_beside_mlp(block, options))
+    residual = smallest_parts(x, encoder_hidden_states, hidden_states)
+    del x
     update = project_beside_mlp(
         block,
         normed,
         lambda: block.attn(hidden_states=normed, image_rotary_emb=image_rotary_emb, **options),
     )
-    x = streams.clip_half(streams.add(x, update, streams.as_rows(gate)))
+    x = streams.clip_half(streams.add_to_parts(residual, update, streams.as_rows(gate)))
     cut = encoder_hidden_states.shape[1]
     return x[:, :cut], x[:, cut:]
 

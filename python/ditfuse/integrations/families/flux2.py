@@ -21,7 +21,7 @@ from ditfuse.integrations.attention import (
 from ditfuse.integrations.families.flux import SECOND_NORMS, attend_jointly
 from ditfuse.integrations.formulas import LAYER_NORM, SILU
 from ditfuse.integrations.fusion import fuses
-from ditfuse.integrations.joins import join_tokens, project_joined
+from ditfuse.integrations.joins import join_tokens, prepare_projection
 from ditfuse.integrations.mlps import SWIGLU
 from ditfuse.integrations.sources import Source
 from ditfuse.ops.activation import silu_mul
@@ -43,17 +43,19 @@ def double_block(
     shift, scale, *image_parts = temb_mod_img.chunk(6, -1)
     text_shift, text_scale, *text_parts = temb_mod_txt.chunk(6, -1)
     image_fp8, text_fp8 = wants_of_streams(block.attn, joint_attention_kwargs)
-    image, text = block.attn(
-        hidden_states=streams.norm(block.norm1, hidden_states, scale, shift, image_fp8),
-        encoder_hidden_states=streams.norm(
-            block.norm1_context, encoder_hidden_states, text_scale, text_shift, text_fp8
-        ),
-        image_rotary_emb=image_rotary_emb,
-        **(joint_attention_kwargs or {}),
+    attended = list(
+        block.attn(
+            hidden_states=streams.norm(block.norm1, hidden_states, scale, shift, image_fp8),
+            encoder_hidden_states=streams.norm(
+                block.norm1_context, encoder_hidden_states, text_scale, text_shift, text_fp8
+            ),
+            image_rotary_emb=image_rotary_emb,
+            **(joint_attention_kwargs or {}),
+        )
     )
-    image = streams.finish(block.norm2, block.ff, hidden_states, image, image_parts)
-    text = streams.finish(
-        block.norm2_context, block.ff_context, encoder_hidden_states, text, text_parts
+    image = streams.finish_next(block.norm2, block.ff, hidden_states, attended, image_parts)
+    text = streams.finish_next(
+        block.norm2_context, block.ff_context, encoder_hidden_states, attended, text_parts
     )
     return streams.clip_half(text), image
 
@@ -137,4 +139,6 @@ def attention_beside_mlp(
     q, k = Tokens(q, k, attn.norm_q, attn.norm_k, tables_on(q, image_rotary_emb)).norm_and_rotate()
     attended = attend(attn, q, k, v, attention_mask)
     del q, k  # The MLP is where memory peaks.
-    return project_joined(attn.to_out, attended, silu_mul, *packed[..., cut:].chunk(2, -1))
+    project = prepare_projection(attn.to_out, attended, silu_mul, *packed[..., cut:].chunk(2, -1))
+    del packed, v, attended
+    return project()

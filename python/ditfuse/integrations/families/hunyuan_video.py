@@ -94,15 +94,18 @@ def _double(
     else:
         (video, *parts), index = modulate(block.norm1, residual, temb, video_fp8), None
     text, *text_parts = modulate(block.norm1_context, text_residual, temb, text_fp8)
-    video, text = block.attn(
-        hidden_states=video,
-        encoder_hidden_states=text,
-        attention_mask=mask,
-        image_rotary_emb=rotary,
+    attended = list(
+        block.attn(
+            hidden_states=video,
+            encoder_hidden_states=text,
+            attention_mask=mask,
+            image_rotary_emb=rotary,
+        )
     )
-    return (
-        streams.finish(block.norm2, block.ff, residual, video, parts, index),
-        streams.finish(block.norm2_context, block.ff_context, text_residual, text, text_parts),
+    del video, text
+    video = streams.finish_next(block.norm2, block.ff, residual, attended, parts, index)
+    return video, streams.finish_next(
+        block.norm2_context, block.ff_context, text_residual, attended, text_parts
     )
 
 

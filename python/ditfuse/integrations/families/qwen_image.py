@@ -46,19 +46,25 @@ def block(
     text_modulation = block.txt_mod(temb.chunk(2)[0] if block.zero_cond_t else temb)
     text_shift, text_scale, *text_parts = text_modulation.chunk(6, -1)
     image_fp8, text_fp8 = wants_of_streams(block.attn, joint_attention_kwargs)
-    image, text = block.attn(
-        hidden_states=streams.norm(
-            block.img_norm1, hidden_states, scale, shift, image_fp8, index=index
-        ),
-        encoder_hidden_states=streams.norm(
-            block.txt_norm1, encoder_hidden_states, text_scale, text_shift, text_fp8
-        ),
-        encoder_hidden_states_mask=encoder_hidden_states_mask,
-        image_rotary_emb=image_rotary_emb,
-        **(joint_attention_kwargs or {}),
+    attended = list(
+        block.attn(
+            hidden_states=streams.norm(
+                block.img_norm1, hidden_states, scale, shift, image_fp8, index=index
+            ),
+            encoder_hidden_states=streams.norm(
+                block.txt_norm1, encoder_hidden_states, text_scale, text_shift, text_fp8
+            ),
+            encoder_hidden_states_mask=encoder_hidden_states_mask,
+            image_rotary_emb=image_rotary_emb,
+            **(joint_attention_kwargs or {}),
+        )
     )
-    image = streams.finish(block.img_norm2, block.img_mlp, hidden_states, image, image_parts, index)
-    text = streams.finish(block.txt_norm2, block.txt_mlp, encoder_hidden_states, text, text_parts)
+    image = streams.finish_next(
+        block.img_norm2, block.img_mlp, hidden_states, attended, image_parts, index
+    )
+    text = streams.finish_next(
+        block.txt_norm2, block.txt_mlp, encoder_hidden_states, attended, text_parts
+    )
     return streams.clip_half(text), streams.clip_half(image)
 
 
