@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 import torch._functorch.config
@@ -13,6 +15,11 @@ settings.load_profile("quick")
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 SHARES = 5
+
+
+def pytest_collection_finish():
+    """The imported libraries hold many objects, which every full collection would visit."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")

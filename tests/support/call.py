@@ -129,11 +129,12 @@ class Call:
 @contextlib.contextmanager
 def launches():
     """Yields a Counter that holds, after the block, the native kernels that ran in it."""
-    before, ran = Counter(_C.launch_counts()), Counter()
+    before, ran = _C.launch_counts(), Counter()
     try:
         yield ran
     finally:
-        ran.update(Counter(_C.launch_counts()) - before)
+        after = _C.launch_counts()
+        ran.update({name: n - before[name] for name, n in after.items() if n > before[name]})
 
 
 class Allocations(TorchDispatchMode):
