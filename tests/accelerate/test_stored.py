@@ -18,21 +18,20 @@ each_format = pytest.mark.parametrize(
 )
 
 
-def assert_runs_fused(module, folder, device):
+def assert_runs_fused(module, folder, device, residuals):
     example = torch.load(folder / "example.pt", map_location=device)
     with torch.no_grad(), launches() as ran:
         results = module(*example["inputs"])
     for result, expected in zip(results, example["stock_results"], strict=True):
         assert_matches(result, expected)
-    assert kernel_counts(ran) == dict.fromkeys(
-        ("norm", "activation", "qk_norm_rope", "gated_residual"), 1
-    )
+    once = dict.fromkeys(("norm", "activation", "qk_norm_rope"), 1)
+    assert kernel_counts(ran) == once | {"gated_residual": residuals}
 
 
 @each_format
 def test_a_pickled_block_opens_fused(folder, device):
     block = torch.load(folder / "block.pt", map_location=device, weights_only=False)
-    assert_runs_fused(block, folder, device)
+    assert_runs_fused(block, folder, device, residuals=2)  # one for each stream
     assert len(ditfuse.explain(block).fused) == 5 and not ditfuse.explain(block).stock
     weight = weakref.ref(block.proj_out.weight)
     del block
@@ -52,7 +51,7 @@ def test_a_pickled_block_opens_stock_where_its_fusions_are_gone(folder, monkeypa
 
 @each_format
 def test_an_exported_program_opens_fused(folder):
-    assert_runs_fused(torch.export.load(folder / "block.pt2").module(), folder, "cpu")
+    assert_runs_fused(torch.export.load(folder / "block.pt2").module(), folder, "cpu", residuals=1)
 
 
 def test_the_names_that_pickles_hold_are_kept():

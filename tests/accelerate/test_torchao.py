@@ -95,7 +95,7 @@ def test_a_flux_single_block_quantises_in_its_norm_and_its_gelu(device):
         "fp8_quantize": 2,
         "fp8_norm": 1,
         "qk_norm_rope": 1,
-        "gated_residual": 1,
+        "gated_residual": 2,  # The first single block gets its streams as separate tensors.
     }
 
 
