@@ -65,4 +65,25 @@ class RowReducer {
   int calls_ = 0;
 };
 
+// RowReducer's arithmetic for a block of two rows, each of two warps.
+class PairedRowReducer {
+ public:
+  using Total = float;
+  static constexpr int kRows = 2, kThreadsPerRow = 2 * kWarpSize;
+
+  template <class Op>
+  DITFUSE_DEVICE float reduce(Op op, float value) {
+    __shared__ float2 warp_results[2][kRows];
+    float2& results = warp_results[calls_++ & 1][threadIdx.y];
+    value = warp_reduce(op, value, kWarpSize);
+    if (threadIdx.x % kWarpSize == 0)
+      reinterpret_cast<float*>(&results)[threadIdx.x / kWarpSize] = value;
+    __syncthreads();
+    return op(results.x, results.y);
+  }
+
+ private:
+  int calls_ = 0;
+};
+
 }  // namespace ditfuse

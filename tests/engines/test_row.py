@@ -1,12 +1,13 @@
 """The row engine, on both sides of every width at which its launch plan changes."""
 
 from functools import partial
+from operator import attrgetter
 
 import pytest
 import torch
 
-from specs import fp8
-from specs.norm import persistent_calls, plain_norm, row_calls, specialized_calls, weighted_calls
+from specs import fp8, norm
+from specs.norm import plain_norm, row_calls, specialized_calls, weighted_calls
 from support.call import DTYPES, Maker, assert_same_bits, launches
 from support.cases import each_dtype
 from support.gradients import backward, cotangents_for, native_operands
@@ -74,21 +75,33 @@ def test_the_weighted_kernels_give_the_bits_of_the_general_ones(cuda, dtype, wid
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_the_persistent_kernels_give_the_bits_of_the_others(cuda, dtype):
-    make = Maker(cuda, dtype)
-    for call in (*persistent_calls(make), *fp8.persistent_calls(make)):
+@pytest.mark.parametrize("kind", ["paired", "persistent"])
+def test_the_kernels_for_many_rows_give_the_bits_of_the_others(cuda, dtype, kind):
+    make, calls_of = Maker(cuda, dtype), attrgetter(f"{kind}_calls")
+    for call in (*calls_of(norm)(make), *calls_of(fp8)(make)):
         with launches() as ran:
             results = call.function()
-        assert "/persistent/" in next(iter(ran))
+        assert f"/{kind}/" in next(iter(ran))
         for rows in (slice(300), slice(-300, None)):
-            alone = call.replace(x=call.first[:, rows]).function()
+            with launches() as ran:
+                alone = call.replace(**{next(iter(call.tensors)): call.first[:, rows]}).function()
+            assert f"/{kind}/" not in next(iter(ran))
             assert_same_bits([result[:, rows] for result in results], alone)
 
 
-def test_blocks_that_take_short_runs_of_rows_give_the_same_bits_in_place(cuda):
+@pytest.mark.parametrize(
+    ("samples", "tokens", "width"),
+    [(3, 12001, 1152), (3, 8001, 5120), (1500, 5, 7168), (3, 2001, 12288)],
+)
+def test_blocks_that_take_short_runs_of_rows_give_the_same_bits_in_place(
+    cuda, samples, tokens, width
+):
     make = Maker(cuda)
-    x, modulation = make(3, 12001, 1160)[..., 8:], make.fp32(3, 2, 1152).chunk(2, 1)
-    expected = [plain_norm(part, *modulation).function()[0] for part in x.split(1000, 1)]
+    x = make(samples, tokens, width + 8)[..., 8:]
+    modulation = make.fp32(samples, 2, width).chunk(2, 1)
+    expected = [
+        plain_norm(part, *modulation).function()[0] for part in x.split(tokens // 50 + 1, 1)
+    ]
     with launches() as ran:
         plain_norm(x, *modulation).function([x])
     assert "/persistent/" in next(iter(ran))

@@ -119,6 +119,10 @@ def norm_calls(make, width, rows=3):
         yield from map(as_fp8, calls(make, width, rows))
 
 
+def paired_calls(make):
+    return (as_fp8(call) for call in norm.paired_calls(make) if call.op == "rmsnorm")
+
+
 def persistent_calls(make):
     return map(as_fp8, norm.persistent_calls(make, (torch.float32, make.dtype), (1024, 1528, 5120)))
 
@@ -128,6 +132,7 @@ def variant_calls(make):
     for width in (*(vectors * per_vector for vectors in norm.PACKED_VECTORS), *norm.DENSE_WIDTHS):
         yield from norm_calls(make, width)
         yield from activation_calls(make, width)
+    yield from paired_calls(make)
     yield from persistent_calls(make)
     for width, seam in ((40, 8), (12288, 3072), (65, 8), (64, 3)):
         yield from activation_calls(make, width, seam)

@@ -219,13 +219,23 @@ def weighted_calls(make, width, rows=3):
     yield plain_norm(x, make(2, rows, width), make(width), "layer", weight)
 
 
-def persistent_calls(make, parameter_dtypes=(torch.float32,), widths=(1024, 1528)):
+def paired_calls(make):
+    """An odd number of narrow rows, enough for the CUDA kernels whose blocks take two each."""
+    if make.device == "cpu" or make.dtype == torch.float32:
+        return
+    for width in (1016, 1152):
+        x = make(3, 344, width)[:, 1:]
+        yield Call("rmsnorm", input=x, weight=make(width))
+        yield plain_norm(x, make(3, 1, width), make(width))
+
+
+def persistent_calls(make, parameter_dtypes=(torch.float32,), widths=(1024, 1528, 5112, 8704)):
     """Enough rows for the CUDA kernels whose blocks stride through them, in two samples."""
     if make.device == "cpu" or make.dtype == torch.float32:
         return
-    elements = 10 * 2**20
-    values = make(elements)
+    values = make(16 * 2**20)
     for width, dtype in itertools.product(widths, parameter_dtypes):
+        elements = (16 if width == 5112 else 10) * 2**20  # Each block needs four rows.
         x = values[: elements // width // 2 * width * 2].view(2, -1, width)[:, 1:]
         yield plain_norm(x, make.fp32(2, 2, width).to(dtype)[:, 1:], make.fp32(width).to(dtype))
 
@@ -265,6 +275,7 @@ def variant_calls(make):
         yield from row_calls(make, vectors * per_vector)
         yield from specialized_backward_calls(make, vectors * per_vector)
         yield from weighted_calls(make, vectors * per_vector)
+    yield from paired_calls(make)
     yield from persistent_calls(make)
     # With this many rows, the thread groups of a backward block combine their partial sums.
     for vectors in (5, 128):

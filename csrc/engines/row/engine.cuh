@@ -43,7 +43,8 @@ template <class Group, int kRegisters, int kMaxThreads, class Program>
 bool launch_row_kernel(const Program& program, int threads, int shared_words,
                        const Stream& stream) {
   const auto kernel = row_kernel<Program, Group, kRegisters, kMaxThreads>;
-  const int rows = rows_per_block(threads);
+  const int rows = std::is_base_of_v<PairedRowReducer, Group> ? PairedRowReducer::kRows
+                                                              : rows_per_block(threads);
   Block block{dim3(threads, rows)};
   block.shared_bytes = threads * rows * shared_words * sizeof(uint32_t);
   if (needs_opt_in(block) && resident_blocks(kernel, block) == 0) return false;
@@ -119,6 +120,29 @@ void launch_rounded_rows(const Program& program, const Stream& stream) {
                                         stream);
 }
 
+template <class Program>
+struct PairedRows : Program {
+  static std::string name() { return Program::name() + "/paired"; }
+};
+
+// A card starts only about one block in 1.2 ns, and an H200 reads and writes a row of up to 2.5 KB
+// in less time than that. So where such rows have two warps each, two of them share a block.
+// Returns false, without launching, for any other rows.
+template <class Tile, int kRegisters, class Program>
+bool launch_paired_rows([[maybe_unused]] const Program& program, [[maybe_unused]] int threads,
+                        [[maybe_unused]] const Stream& stream) {
+  if constexpr (Program::kPairsRows && sizeof(typename Tile::Element) == 2 && Tile::kVectors < 4) {
+    constexpr int kMaxWidth = 1280, kMinRows = 1024;
+    using Group = RegisterRowGroup<Tile, PairedRowReducer>;
+    return threads == Group::kThreadsPerRow && program.width <= kMaxWidth &&
+           program.rows >= kMinRows &&
+           launch_row_kernel<Group, kRegisters, Group::kRows * Group::kThreadsPerRow>(
+               PairedRows<Program>{program}, threads, 0, stream);
+  } else {
+    return false;
+  }
+}
+
 // Returns false, without launching, if Specialized cannot take this call. It is void where the op
 // has no specialized program for this tile.
 template <class Specialized, class Tile, class Program>
@@ -135,16 +159,19 @@ bool launch_specialized_rows([[maybe_unused]] const Program& program, [[maybe_un
     const auto rows_per_sm = [&](int max_registers) {
       return std::min(kRegistersPerSm / (threads * max_registers), Specialized::kEnoughRowsPerSm);
     };
-    return threads <= kMaxThreads && Specialized::can_implement(program) &&
-           rows_per_sm(kRegisters) >= rows_per_sm(kPackedRegisters<Program, Tile>) &&
-           launch_row_kernel<RegisterRowGroup<Tile>, kRegisters, kMaxThreads>(Specialized(program),
-                                                                              threads, 0, stream);
+    if (threads > kMaxThreads || !Specialized::can_implement(program) ||
+        rows_per_sm(kRegisters) < rows_per_sm(kPackedRegisters<Program, Tile>))
+      return false;
+    const Specialized specialized(program);
+    return launch_paired_rows<Tile, kRegisters>(specialized, threads, stream) ||
+           launch_row_kernel<RegisterRowGroup<Tile>, kRegisters, kMaxThreads>(specialized, threads,
+                                                                              0, stream);
   }
 }
 
 // The engine's entry point. Each Specialized<Tile> is a faster program for some of the packed
 // calls. It is constructed from `program`, has can_implement(program), and must give the same bits.
-// The first that applies is launched.
+// The first that applies is launched. It sets kPairsRows to allow launch_paired_rows.
 template <template <class> class... Specialized, class Program>
 void launch_rows(const Program& program, const Stream& stream) {
   const DType dtype = program.dtype();

@@ -25,6 +25,7 @@ struct SpecializedRmsNorm : RmsNorm<Output> {
 
   static std::string name() { return Norm::name() + "/specialized"; }
   static constexpr int kEnoughRowsPerSm = 1;
+  static constexpr bool kPairsRows = true;
   DITFUSE_DEVICE Row locate(uint32_t r) const {
     return {precomputed(x.row(r)), precomputed(weight.first_row()), precomputed(out.row(r))};
   }
@@ -91,6 +92,8 @@ struct SpecializedFusedNorm {
            (kMixed ? "/specialized/mixed" : "/specialized");
   }
   static constexpr int kEnoughRowsPerSm = kResidual ? 2 : 4;
+  // With float32 parameters or an FP8 result, many rows go to the persistent kernel instead.
+  static constexpr bool kPairsRows = !kResidual && !kMixed && !kIsFp8<Output>;
   static constexpr int max_registers(int vectors) {
     if (kMixed) return vectors == 2 ? (kResidual ? 80 : 64) : vectors == 3 ? 96 : 128;
     if (vectors == 3) return kResidual ? 80 : kIsFp8<Output> ? 72 : 64;
@@ -204,6 +207,7 @@ struct SpecializedWeightedNorm {
 
   static std::string name() { return output_name<Output>() + "norm/specialized/weighted"; }
   static constexpr int kEnoughRowsPerSm = 2;
+  static constexpr bool kPairsRows = false;
   static constexpr int max_registers(int vectors) {
     return 20 * vectors + (vectors == 3 ? 20 : 24);
   }
