@@ -89,19 +89,10 @@ def test_the_kernels_for_many_rows_give_the_bits_of_the_others(cuda, dtype, kind
             assert_same_bits([result[:, rows] for result in results], alone)
 
 
-@pytest.mark.parametrize(
-    ("samples", "tokens", "width"),
-    [(3, 12001, 1152), (3, 8001, 5120), (1500, 5, 7168), (3, 2001, 12288)],
-)
-def test_blocks_that_take_short_runs_of_rows_give_the_same_bits_in_place(
-    cuda, samples, tokens, width
-):
+def test_blocks_that_take_short_runs_of_rows_give_the_same_bits_in_place(cuda):
     make = Maker(cuda)
-    x = make(samples, tokens, width + 8)[..., 8:]
-    modulation = make.fp32(samples, 2, width).chunk(2, 1)
-    expected = [
-        plain_norm(part, *modulation).function()[0] for part in x.split(tokens // 50 + 1, 1)
-    ]
+    x, modulation = make(3, 12001, 1160)[..., 8:], make.fp32(3, 2, 1152).chunk(2, 1)
+    expected = [plain_norm(part, *modulation).function()[0] for part in x.split(1000, 1)]
     with launches() as ran:
         plain_norm(x, *modulation).function([x])
     assert "/persistent/" in next(iter(ran))

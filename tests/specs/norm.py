@@ -229,13 +229,13 @@ def paired_calls(make):
         yield plain_norm(x, make(3, 1, width), make(width))
 
 
-def persistent_calls(make, parameter_dtypes=(torch.float32,), widths=(1024, 1528, 5112, 8704)):
+def persistent_calls(make, parameter_dtypes=(torch.float32,), widths=(1024, 1528)):
     """Enough rows for the CUDA kernels whose blocks stride through them, in two samples."""
     if make.device == "cpu" or make.dtype == torch.float32:
         return
-    values = make(16 * 2**20)
+    elements = 10 * 2**20
+    values = make(elements)
     for width, dtype in itertools.product(widths, parameter_dtypes):
-        elements = (16 if width == 5112 else 10) * 2**20  # Each block needs four rows.
         x = values[: elements // width // 2 * width * 2].view(2, -1, width)[:, 1:]
         yield plain_norm(x, make.fp32(2, 2, width).to(dtype)[:, 1:], make.fp32(width).to(dtype))
 

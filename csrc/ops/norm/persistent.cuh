@@ -2,23 +2,22 @@
 // strides through several rows.
 //
 // These forms read more bytes of parameters than they move through DRAM, and so are bound by
-// instructions and by L1 unless the parameters stay in registers or shared memory from row to row.
-// The next row is loaded while this one is reduced. The bits are those of the other programs.
+// instructions and by L1 unless the parameters stay in registers from row to row. The next row is
+// loaded while this one is reduced. The bits are those of the other programs.
 #pragma once
 
 #include <numeric>
 
-#include "ops/norm/persistent_programs.cuh"
+#include "ops/norm/specialized.cuh"
 
 namespace ditfuse {
 
 // RowReducer's arithmetic for a block of 2 to kWarps warps, with every address a constant. Each row
 // needs a new one, and must make 2 to kCalls calls, whose barriers keep the rows' sums apart.
-template <int kWarps>
 class PersistentReducer {
  public:
   using Total = float;
-  static_assert(kWarps == 8 || kWarps == 16);
+  static constexpr int kWarps = 8;
 
   // The slots of absent warps keep this zero, which is the identity of both Sum and Max.
   static DITFUSE_DEVICE void clear() {
@@ -29,13 +28,12 @@ class PersistentReducer {
   template <class Op>
   DITFUSE_DEVICE float reduce(Op op, float value) {
     static_assert(Op::kIdentity == 0.0f);
-    float4* const results = slots() + kWarps / 4 * calls_++;
+    float4* const results = slots() + 2 * calls_++;
     value = warp_reduce(op, value, kWarpSize);
     if (threadIdx.x % kWarpSize == 0)
       reinterpret_cast<float*>(results)[threadIdx.x / kWarpSize] = value;
     __syncthreads();
-    const float total = reduce_eight(op, results);
-    return kWarps == 8 ? total : op(total, reduce_eight(op, results + 2));
+    return reduce_eight(op, results);
   }
 
  private:
@@ -49,40 +47,51 @@ class PersistentReducer {
   int calls_ = 0;
 };
 
+template <class Output, class Tile, class Parameter>
+struct PersistentNorm : SpecializedFusedNorm<Output, false, Tile, Parameter> {
+  using Base = SpecializedFusedNorm<Output, false, Tile, Parameter>;
+  using Base::Base;
+
+  static std::string name() { return Base::name() + "/persistent"; }
+  // The plain form is bound by DRAM, which is slower once the blocks have drifted apart. Its blocks
+  // therefore take short runs of rows, and prefetch.
+  static constexpr bool kOneWave = kIsFp8<Output>;
+  // A vector takes 16 for the parameters in float32, 8 for this row and 4 for the next.
+  static constexpr int kRegisters = 32 * (Tile::kVectors + 1);
+};
+
 template <class Tile, class Program>
 __global__ void __maxnreg__(Program::kRegisters)
     persistent_norm_kernel(Overlap overlap, uint32_t sample_rows, uint32_t sample_blocks,
                            const __grid_constant__ Program program) {
-  using Reducer = PersistentReducer<Program::kMaxWarps>;
-  RegisterRowGroup<Tile, Reducer> group(program.width);
+  RegisterRowGroup<Tile, PersistentReducer> group(program.width);
   const Tile& tile = group.tile;
   const uint32_t sample = blockIdx.x / sample_blocks, end = (sample + 1) * sample_rows;
   uint32_t number = sample * sample_rows + blockIdx.x % sample_blocks;
   auto row = program.locate(number);
   const int64_t pitch = sample_blocks * program.x.row_stride;
-  Reducer::clear();
+  PersistentReducer::clear();
   wait_for_previous_kernel(overlap);
   auto xs = tile.load(row.x);
-  program.load_parameters(tile, row);
+  tile.reload(row.scale, row.scales);
+  tile.reload(row.shift, row.shifts);
   DITFUSE_DO_NOT_UNROLL
   for (; number < end; number += sample_blocks) {
     typename Tile::Values h;
     tile.each([&](int i) { h[i] = xs[i]; });
-    // The compiler would convert the row later, and keep a packed copy of it until then.
-    tile.each([&](int i) { asm volatile("" : "+f"(h[i])); });
     row.x.data += pitch;
     if (number + sample_blocks < end) tile.reload(row.x, xs);
-    if (Program::kPrefetches && threadIdx.x == 0 && number + 2 * sample_blocks < end)
+    if (!Program::kOneWave && threadIdx.x == 0 && number + 2 * sample_blocks < end)
       prefetch_columns_l2(row.x.offset(pitch), program.width);
     row.y = program.y.row(number);
-    static_cast<Reducer&>(group) = {};
+    static_cast<PersistentReducer&>(group) = {};
     const auto sweep = [&](auto&& f) { f(tile, h); };
     program.store(group, row, sweep,
                   compute_norm_stats(group, program.constants, /*centered=*/true, sweep));
   }
 }
 
-// The rows in each of the Samples, or 0 if every row has its own parameters.
+// The length of the stretches of rows that lie at one pitch and share their parameters, or 0.
 template <class Output>
 int64_t rows_in_a_sample(const FusedNorm<Output>& norm) {
   if (norm.scale.rows.row_stride != 0 || norm.shift.rows.row_stride != 0) return 0;
@@ -94,25 +103,14 @@ int64_t rows_in_a_sample(const FusedNorm<Output>& norm) {
   return rows;
 }
 
-template <class Tile, class Program, class Norm>
-bool launch_persistent_program(const Norm& norm, const Samples& samples, int threads,
-                               const Stream& stream) {
-  if (threads > Program::kMaxWarps * kWarpSize || !Program::can_implement(norm)) return false;
-  const auto kernel = persistent_norm_kernel<Tile, Program>;
-  Block block{dim3(threads)};
-  block.shared_bytes = Program::shared_bytes(threads);
-  const int resident = resident_blocks(kernel, block);
-  const int64_t blocks = resident == 0 ? 0 : Program::blocks_for_each(samples, resident);
-  if (blocks == 0) return false;
-  launch(cuda_variant<Program, Tile>, kernel, samples.count * blocks, block, stream,
-         static_cast<uint32_t>(samples.rows), static_cast<uint32_t>(blocks), Program(norm));
-  return true;
-}
-
 // Returns false, without launching, if the call is not one for this kernel.
 template <class Output>
 bool launch_persistent_norm(const FusedNorm<Output>& norm, const Stream& stream) {
-  constexpr int64_t kMinElements = 1 << 23;  // which spares small calls the query of occupancy
+  // With fewer rows, a block's first load and last store cost more than the loop saves.
+  constexpr int64_t kMinRowsPerBlock = 4;
+  // The first spares small calls the query of occupancy, and the second keeps the wave nearly full.
+  constexpr int64_t kMinElements = 1 << 23, kMinBlocksPerSample = 16;
+  constexpr int64_t kShortRun = 8;
   constexpr int kSize = 2;
   if (norm.rows * norm.width < kMinElements || !norm.layer_norm ||
       info(norm.dtype()).size != kSize || !norm.packable(kVectorBytes / kSize))
@@ -120,27 +118,30 @@ bool launch_persistent_norm(const FusedNorm<Output>& norm, const Stream& stream)
   const RowPlan plan = plan_row(norm.width, kSize, true, true);
   const int threads = plan.threads_per_row;
   const int64_t sample_rows = rows_in_a_sample(norm);
-  if (threads <= kWarpSize || sample_rows == 0) return false;
-  const Samples samples{norm.rows / sample_rows, sample_rows};
+  if (threads <= kWarpSize || threads > PersistentReducer::kWarps * kWarpSize || sample_rows == 0)
+    return false;
   bool launched = false;
   with_packed_tile<2, 3, 4>(norm.dtype(), plan.vectors_per_thread, [&](auto* tile) {
     using Tile = std::remove_pointer_t<decltype(tile)>;
-    using Element = typename Tile::Element;
-    if constexpr (sizeof(Element) == kSize) {
-      using InRegisters = RegisterParameterNorm<Output, Tile, float>;
-      if constexpr (kIsFp8<Output>) {
-        launched = launch_persistent_program<Tile, InRegisters>(norm, samples, threads, stream) ||
-                   launch_persistent_program<Tile, RegisterParameterNorm<Output, Tile, Element>>(
-                       norm, samples, threads, stream);
-      } else {
-        if constexpr (Tile::kVectors < 4)
-          launched = launch_persistent_program<Tile, InRegisters>(norm, samples, threads, stream);
-        if constexpr (Tile::kVectors > 2) {
-          if (Tile::kVectors == 4 || threads > InRegisters::kMaxWarps * kWarpSize)
-            launched = launch_persistent_program<Tile, SharedParameterNorm<Tile>>(norm, samples,
-                                                                                  threads, stream);
-        }
-      }
+    const auto launch_for = [&](auto parameter) {
+      using Program = PersistentNorm<Output, Tile, decltype(parameter)>;
+      if (!Program::can_implement(norm)) return;
+      const auto kernel = persistent_norm_kernel<Tile, Program>;
+      const int64_t samples = norm.rows / sample_rows;
+      int64_t blocks = resident_blocks(kernel, dim3(threads)) / samples;
+      if (blocks < kMinBlocksPerSample || sample_rows < kMinRowsPerBlock * blocks) return;
+      // Short runs need nearly two waves, or the last, mostly empty one costs more than they save.
+      if (!Program::kOneWave && sample_rows >= (2 * kShortRun - 1) * blocks)
+        blocks = sample_rows / kShortRun;
+      launch(cuda_variant<Program, Tile>, kernel, samples * blocks, dim3(threads), stream,
+             static_cast<uint32_t>(sample_rows), static_cast<uint32_t>(blocks), Program(norm));
+      launched = true;
+    };
+    // With four vectors a thread, the plain form is faster in the general program.
+    if constexpr (sizeof(typename Tile::Element) == kSize &&
+                  (kIsFp8<Output> || Tile::kVectors < 4)) {
+      launch_for(float{});
+      if constexpr (kIsFp8<Output>) launch_for(typename Tile::Element{});
     }
   });
   return launched;
