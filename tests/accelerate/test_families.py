@@ -11,7 +11,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 import ditfuse
 from ditfuse.integrations.families import vision_towers
 from ditfuse.integrations.fusion import FUSIONS
-from ditfuse.integrations.joins import join_tokens
+from ditfuse.integrations.joins import join_tokens, project_joined
 from ditfuse.integrations.slots import MARK
 from support import vaes
 from support.call import Allocations, as_tuple, launches
@@ -233,6 +233,16 @@ def test_hunyuan_s_residual_is_contiguous_from_the_start(device):
     infer(model, inputs)
     infer(ditfuse.accelerate(model), inputs)
     assert strides[0] != 1 and strides[1] == 1
+
+
+def test_a_family_can_project_attention_joined_with_an_activation(device):
+    linear = torch.nn.Linear(24, 8, device=device)
+    attended, hidden = torch.randn(2, 5, 24, device=device).split([8, 16], -1)
+    with torch.no_grad(), launches() as ran:
+        result = project_joined(linear, attended, ditfuse.gelu, hidden, approximate="tanh")
+    activated = torch.nn.functional.gelu(hidden.double(), approximate="tanh")
+    assert_matches(result.double(), linear.double()(torch.cat([attended, activated], -1)))
+    assert kernel_counts(ran) == {"activation": 1}
 
 
 def test_only_true_neighbours_are_joined_in_place():

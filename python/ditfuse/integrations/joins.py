@@ -97,6 +97,17 @@ def linear_tanh_gelu(module: Any, linear: Any, x: Tensor) -> Tensor:
     return products.linear_gelu(x, linear.weight, linear.bias)
 
 
+def project_joined(
+    linear: Any,
+    attended: Tensor,
+    activation: Callable[..., Tensor] | None,
+    *operands: Tensor,
+    **settings: Any,
+) -> Tensor:
+    """`linear(cat([attended, activation(*operands)], -1))`; None takes the one operand as it is."""
+    return prepare_projection(linear, attended, activation, *operands, **settings)()
+
+
 def prepare_projection(
     linear: Any,
     attended: Tensor,
@@ -104,10 +115,9 @@ def prepare_projection(
     *operands: Tensor,
     **settings: Any,
 ) -> Callable[[], Tensor]:
-    """Returns a call that gives `linear(cat([attended, activation(*operands)], -1))`.
+    """`project_joined` up to its product, which the returned call computes.
 
-    An activation of None takes the one operand as it is. The caller should drop the operands before
-    that call, so that they are freed before its result is allocated.
+    A caller that drops the operands first has them freed before the result is allocated.
     """
     hidden, width = operands[0], attended.shape[-1]
     alike = attended.dtype == hidden.dtype
