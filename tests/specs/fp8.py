@@ -124,7 +124,7 @@ def paired_calls(make):
 
 
 def persistent_calls(make):
-    return map(as_fp8, norm.persistent_calls(make, (torch.float32, make.dtype), (1024, 1528, 5120)))
+    return map(as_fp8, norm.persistent_calls(make, (torch.float32, make.dtype)))
 
 
 def variant_calls(make):

@@ -229,13 +229,13 @@ def paired_calls(make):
         yield plain_norm(x, make(3, 1, width), make(width))
 
 
-def persistent_calls(make, parameter_dtypes=(torch.float32,), widths=(1024, 1528)):
+def persistent_calls(make, parameter_dtypes=(torch.float32,)):
     """Enough rows for the CUDA kernels whose blocks stride through them, in two samples."""
     if make.device == "cpu" or make.dtype == torch.float32:
         return
     elements = 10 * 2**20
     values = make(elements)
-    for width, dtype in itertools.product(widths, parameter_dtypes):
+    for width, dtype in itertools.product((1024, 1528, 5120), parameter_dtypes):
         x = values[: elements // width // 2 * width * 2].view(2, -1, width)[:, 1:]
         yield plain_norm(x, make.fp32(2, 2, width).to(dtype)[:, 1:], make.fp32(width).to(dtype))
 

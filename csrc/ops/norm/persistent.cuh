@@ -120,6 +120,9 @@ bool launch_persistent_norm(const FusedNorm<Output>& norm, const Stream& stream)
   const int64_t sample_rows = rows_in_a_sample(norm);
   if (threads <= kWarpSize || threads > PersistentReducer::kWarps * kWarpSize || sample_rows == 0)
     return false;
+  // With four vectors a thread, an SM has the registers for only one block of more than five warps.
+  // The plain form is then faster in the general program.
+  if (!kIsFp8<Output> && plan.vectors_per_thread == 4 && threads > 5 * kWarpSize) return false;
   bool launched = false;
   with_packed_tile<2, 3, 4>(norm.dtype(), plan.vectors_per_thread, [&](auto* tile) {
     using Tile = std::remove_pointer_t<decltype(tile)>;
@@ -137,9 +140,7 @@ bool launch_persistent_norm(const FusedNorm<Output>& norm, const Stream& stream)
              static_cast<uint32_t>(sample_rows), static_cast<uint32_t>(blocks), Program(norm));
       launched = true;
     };
-    // With four vectors a thread, the plain form is faster in the general program.
-    if constexpr (sizeof(typename Tile::Element) == kSize &&
-                  (kIsFp8<Output> || Tile::kVectors < 4)) {
+    if constexpr (sizeof(typename Tile::Element) == kSize) {
       launch_for(float{});
       if constexpr (kIsFp8<Output>) launch_for(typename Tile::Element{});
     }
