@@ -4,6 +4,21 @@
 #include "ops/upsample/upsample.h"
 
 namespace ditfuse {
+namespace {
+
+// Stores in ascending order. Calling glibc's memmove for each row takes up to twice as long on an
+// image that does not fit in the cache.
+void copy_row(char* to, const char* from, int64_t bytes) {
+  constexpr int64_t kStep = 32;
+  // GCC would move a memcpy of this size in two halves.
+  typedef char Vector __attribute__((vector_size(kStep), aligned(1), may_alias));
+  int64_t done = 0;
+  for (; done + kStep <= bytes; done += kStep)
+    *reinterpret_cast<Vector*>(to + done) = *reinterpret_cast<const Vector*>(from + done);
+  if (done < bytes) std::memcpy(to + done, from + done, bytes - done);
+}
+
+}  // namespace
 
 void run_cpu(const Upsample& op) {
   const int64_t copies = op.copies[0].size * op.copies[1].size * op.copies[2].size;
@@ -19,7 +34,7 @@ void run_cpu(const Upsample& op) {
       for (int64_t line = 0; line < lines.size; ++line) {
         char* const to = first + frame * frames.stride + line * lines.stride;
         for (int64_t column = 0; column < columns.size; ++column)
-          std::memmove(to + column * columns.stride, from, op.width * op.x.column_stride);
+          copy_row(to + column * columns.stride, from, op.width * op.x.column_stride);
       }
     }
   });
