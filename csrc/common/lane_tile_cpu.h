@@ -57,6 +57,8 @@ struct WholeTile {
   // Asks for these columns of a row that is used later, so that memory is busy during arithmetic.
   void prefetch(const DenseRow& row) const {
     if (!row.present()) return;
+    // GCC deletes the calls of a function that only prefetches, unless it has another effect.
+    asm volatile("");
     if (row.dtype != DType::kFloat32) return __builtin_prefetch(at<Half>(row), 0, 2);
     __builtin_prefetch(at<float>(row), 0, 2);
     __builtin_prefetch(at<float>(row) + kLanes / 2, 0, 2);

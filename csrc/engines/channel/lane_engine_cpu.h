@@ -147,18 +147,44 @@ inline void each_batch_of_positions(const Program& program, const WideBlock& blo
   }
 }
 
+// A channels-last reduction takes a tile from each of several positions in turn, and the processor
+// does not foresee those loads.
+class PositionPrefetcher {
+ public:
+  explicit PositionPrefetcher(const WideBlock& block) {
+    const ChannelPass& pass = block.pass;
+    const int64_t bytes = block.channels * pass.inputs[0].column_stride;
+    const int64_t positions = std::max<int64_t>(kDistanceBytes / bytes, kChannelUnroll);
+    for (int i = 0; i < kMaxChannelInputs; ++i) offsets_[i] = positions * pass.inputs[i].row_stride;
+  }
+
+  // Asks for the tile's channels at a later position. Past the tensor's end this does no harm,
+  // because a prefetch cannot fault.
+  template <class Tile>
+  void operator()(const Tile& tile, const ChannelRows& rows) const {
+    tile.prefetch({rows.first.data + offsets_[0], rows.first.dtype});
+    if (rows.second.present()) tile.prefetch({rows.second.data + offsets_[1], rows.second.dtype});
+  }
+
+ private:
+  static constexpr int64_t kDistanceBytes = 4096;
+  int64_t offsets_[kMaxChannelInputs];
+};
+
 // Reduces a channels-last block. add(partial, count, k, tile, rows, steps) is the program's `add`,
 // for the `steps` positions in `rows`.
 template <class Program, class Add>
 inline void reduce_positions(const Program& program, const WideBlock& block, Add add) {
   const ChannelColumns<kCoefficients<Program>> coefficients(block, program);
   ChannelColumns<2> partials(block);
+  const PositionPrefetcher prefetch(block);
   const auto positions = static_cast<int>(block.chunk.positions);
   for (int done = 0; done < positions;) {
     const int steps = positions - done >= kChannelUnroll ? kChannelUnroll : 1;
     ChannelRows rows[kChannelUnroll];
     for (int step = 0; step < steps; ++step) rows[step] = block.rows(0, done + step);
     each_tile(0, block.channels, [&](const auto& tile) {
+      for (int step = 0; step < steps; ++step) prefetch(tile, rows[step]);
       float *const first = partials[0] + tile.begin, *const second = partials[1] + tile.begin;
       const Pair<Lanes> partial = add(Pair<Lanes>{load_lanes(first), load_lanes(second)}, done,
                                       coefficients.of(tile), tile, rows, steps);
