@@ -73,24 +73,28 @@ inline Lanes derivative(GeluTanh, const Lanes& x) {
 
 inline Lanes clamped_abs(const Lanes& x) { return min(abs(x), broadcast(14.0f)); }
 
-inline Lanes normal_tail(const Lanes& t) {
-  return small_power_of_two(polynomial(
-      t, -1.0f, -1.15110898f, -0.459165096f, -0.0526505709f, 0.00730983028f, -0.000333376956f,
-      -0.000107339918f, 2.54651386e-05f, -2.48205242e-06f, 1.17384808e-07f, -2.19506635e-09f));
+// The base-2 logarithm of the standard normal distribution's tail beyond |x|.
+inline Lanes tail_exponent(const Lanes& x) {
+  return polynomial(clamped_abs(x), -1.0f, -1.15110898f, -0.459165096f, -0.0526505709f,
+                    0.00730983028f, -0.000333376956f, -0.000107339918f, 2.54651386e-05f,
+                    -2.48205242e-06f, 1.17384808e-07f, -2.19506635e-09f);
 }
 
-inline Lanes value(GeluExact, const Lanes& x) {
-  const Lanes t = clamped_abs(x), tail = normal_tail(t);
-  return fma(-t, tail, max(broadcast(0.0f), x));
+// In these two, `exponent` is tail_exponent(x).
+inline Lanes value(GeluExact, const Lanes& x, const Lanes& exponent) {
+  return fma(-clamped_abs(x), small_power_of_two(exponent), max(broadcast(0.0f), x));
 }
 
-inline Lanes derivative(GeluExact, const Lanes& x) {
-  const Lanes lower = normal_tail(clamped_abs(x));
+inline Lanes derivative(GeluExact, const Lanes& x, const Lanes& exponent) {
+  const Lanes lower = small_power_of_two(exponent);
   const Lanes cumulative = where(x < broadcast(0.0f), lower, broadcast(1.0f) - lower);
   const Lanes density =
       broadcast(0.39894228f) * small_power_of_two(broadcast(-0.72134752f) * x * x);
   return fma(x, density, cumulative);
 }
+
+inline Lanes value(GeluExact f, const Lanes& x) { return value(f, x, tail_exponent(x)); }
+inline Lanes derivative(GeluExact f, const Lanes& x) { return derivative(f, x, tail_exponent(x)); }
 
 }  // namespace ditfuse::avx2
 DITFUSE_END_AVX2
