@@ -15,6 +15,8 @@ void copy_row(char* to, const char* from, int64_t bytes) {
   int64_t done = 0;
   for (; done + kStep <= bytes; done += kStep)
     *reinterpret_cast<Vector*>(to + done) = *reinterpret_cast<const Vector*>(from + done);
+  // For a row of a few channels, a call would cost more than the copy.
+  for (; done + 8 <= bytes; done += 8) std::memcpy(to + done, from + done, 8);
   if (done < bytes) std::memcpy(to + done, from + done, bytes - done);
 }
 
