@@ -19,12 +19,34 @@ namespace {
   });
 }
 
+// Whether the only gradient is the update's, and the gate is a single tensor.
+bool is_one_product(const SumGradients& gradients, const DenseRow& incoming) {
+  return !gradients.grad_gate.wanted() && !gradients.grad_residual.present() &&
+         gradients.grad_update.present() && gradients.grad_update.dtype == incoming.dtype &&
+         gradients.gate.parts.present() && !gradients.gate.parts.second.present();
+}
+
+// With so little work for each tile, the general loop's branches would take longer than reading
+// the row from the cache. Here the activations' dtype is a constant.
+void multiply_row(DenseRow incoming, DenseRow gate, DenseRow result, int64_t width) {
+  with_float_type(incoming.dtype, [&](auto type) {
+    constexpr DType kDType = kDTypeOf<decltype(type)>;
+    const DenseRow from{incoming.data, kDType}, to{result.data, kDType};
+    each_tile(0, width, [&](const auto& tile) {
+      tile.store(to, fma(tile.load(gate), tile.load(from), broadcast(0.0f)));
+    });
+  });
+}
+
 [[gnu::flatten]] void backward(const GatedResidualBackward& op, const Sink& sink, uint32_t row,
                                int choice, uint32_t next) {
   const DenseRow incoming = dense_row(op.grad_sum, row),
                  next_incoming = dense_row(op.grad_sum, next);
   const DenseRow next_result = dense_row(op.grad_update, next);
   const SumGradients gradients = SumGradients::of(op, sink, row, choice);
+  if (is_one_product(gradients, incoming)) {
+    return multiply_row(incoming, gradients.gate.parts.first, gradients.grad_update, op.width);
+  }
   each_tile(0, op.width, [&](const auto& tile) {
     tile.prefetch(next_incoming);
     tile.prefetch(next_result);
