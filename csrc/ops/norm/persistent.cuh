@@ -120,9 +120,12 @@ bool launch_persistent_norm(const FusedNorm<Output>& norm, const Stream& stream)
   const int64_t sample_rows = rows_in_a_sample(norm);
   if (threads <= kWarpSize || threads > PersistentReducer::kWarps * kWarpSize || sample_rows == 0)
     return false;
-  // With four vectors a thread, an SM has the registers for only one block of more than five warps.
-  // The plain form is then faster in the general program.
-  if (!kIsFp8<Output> && plan.vectors_per_thread == 4 && threads > 5 * kWarpSize) return false;
+  // With four vectors a thread, an SM has the registers for only two blocks of five warps, and for
+  // one of more. The plain form is faster in the general program if only one fits, and also if all
+  // the rows have the same parameters.
+  if (!kIsFp8<Output> && plan.vectors_per_thread == 4 &&
+      (threads > 5 * kWarpSize || sample_rows == norm.rows))
+    return false;
   bool launched = false;
   with_packed_tile<2, 3, 4>(norm.dtype(), plan.vectors_per_thread, [&](auto* tile) {
     using Tile = std::remove_pointer_t<decltype(tile)>;
