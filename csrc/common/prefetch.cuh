@@ -1,6 +1,8 @@
 // Prefetches into L1 and L2.
 #pragma once
 
+#include <type_traits>
+
 #include "common/operand.h"
 #include "common/stream.h"
 #include "common/threads.h"
@@ -44,14 +46,25 @@ DITFUSE_DEVICE void prefetch_columns_l2([[maybe_unused]] const Span& span,
 #endif
 }
 
+// A prefetch costs its block a little time, so it pays only on inputs that fill the prefetch window
+// this many times. A program that gains sooner says so in min_prefetch_windows().
+inline constexpr double kMinPrefetchWindows = 8;
+
+template <class Program, class = void>
+inline constexpr bool kHasPrefetchMinimum = false;
+template <class Program>
+inline constexpr bool
+    kHasPrefetchMinimum<Program, std::void_t<decltype(&Program::min_prefetch_windows)>> = true;
+
 // How many rows ahead to prefetch, when each row reads `row_bytes`. Returns kMaxRows, which turns
 // prefetching off, where it would cost more than it saves: for narrow rows, for rows too large for
 // the prefetch window, and for small tensors.
-inline uint32_t plan_prefetch_distance(int64_t rows, int64_t row_bytes, const Stream& stream) {
-  constexpr int64_t kMinRowBytes = 1024;
-  constexpr int64_t kMinRatio = 8;  // of the window to a row, and of the tensor to the window
-  const bool pays = row_bytes >= kMinRowBytes && row_bytes * kMinRatio <= stream.prefetch_bytes &&
-                    rows * row_bytes >= kMinRatio * stream.prefetch_bytes;
+inline uint32_t plan_prefetch_distance(int64_t rows, int64_t row_bytes, const Stream& stream,
+                                       double min_windows = kMinPrefetchWindows) {
+  constexpr int64_t kMinRowBytes = 1024, kMinRowsInWindow = 8;
+  const bool pays = row_bytes >= kMinRowBytes &&
+                    row_bytes * kMinRowsInWindow <= stream.prefetch_bytes &&
+                    rows * row_bytes >= min_windows * stream.prefetch_bytes;
   return static_cast<uint32_t>(pays ? stream.prefetch_bytes / row_bytes : kMaxRows);
 }
 
@@ -74,7 +87,9 @@ struct RowPrefetch {
       }
       bit *= 2;
     });
-    return {plan_prefetch_distance(rows, row_bytes, stream), inputs};
+    double min_windows = kMinPrefetchWindows;
+    if constexpr (kHasPrefetchMinimum<Program>) min_windows = program.min_prefetch_windows();
+    return {plan_prefetch_distance(rows, row_bytes, stream, min_windows), inputs};
   }
 
   template <class Program>

@@ -100,6 +100,13 @@ struct SpecializedFusedNorm {
     return vectors == 2 ? (kResidual ? 56 : 48) : 96;
   }
 
+  // The plain 16-bit form has the fewest bytes in flight while it reduces. It gains from
+  // prefetching sooner than the others, provided that its rows take more than one wave.
+  double min_prefetch_windows() const {
+    constexpr bool kPlain = !kResidual && !kIsFp8<Output> && sizeof(Parameter) == 2;
+    return kPlain && rows >= 2048 ? 3.5 : kMinPrefetchWindows;
+  }
+
   DITFUSE_NO_EXEC_CHECK
   template <class F>
   DITFUSE_HOST_DEVICE void each_prefetched_input(F&& f) const {
