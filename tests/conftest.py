@@ -82,6 +82,20 @@ def fp8_card(device, monkeypatch):
         pytest.skip("torchao needs a card with FP8 instructions")
 
 
+@pytest.fixture
+def stock_fp8_product(device):
+    """Skips where torchao's own layers cannot run: on the CPU, with an older PyTorch."""
+    if device != "cpu":
+        return
+    matrix, scales = torch.ones(16, 16).to(torch.float8_e4m3fn), torch.ones(16, 1)
+    try:
+        torch._scaled_mm(matrix, matrix.T, scales, scales.T, out_dtype=torch.bfloat16)
+    except RuntimeError as error:
+        if "only supports per-tensor scaling" not in str(error):
+            raise
+        pytest.skip("this PyTorch has no FP8 product with row scales on the CPU")
+
+
 @pytest.fixture(params=range(SHARES))
 def share(request):
     """Splits a long list among several tests, so that parallel workers can divide it."""

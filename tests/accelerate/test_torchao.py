@@ -40,6 +40,7 @@ def fp8_model(name, device, **options):
 
 
 @each_model
+@pytest.mark.usefixtures("stock_fp8_product")
 def test_the_error_is_that_of_torchao(device, name):
     model, inputs = build(name, device, BF16)
     unquantised = infer(model, inputs)
@@ -107,6 +108,7 @@ def test_a_flux_single_block_quantises_in_its_norm_and_its_gelu(device):
         "LTXVideoTransformer3DModel/per_token",
     ],
 )
+@pytest.mark.usefixtures("stock_fp8_product")
 def test_a_traced_block_quantises_in_its_producers(device, key):
     model, inputs = catalogue.build(key, device, BF16)
     with torch.no_grad():
@@ -122,6 +124,7 @@ def test_a_traced_block_quantises_in_its_producers(device, key):
 
 @pytest.mark.parametrize("name", ["facebook/dinov2-small", "google/vit-base-patch16-224"])
 @torch.no_grad()
+@pytest.mark.usefixtures("stock_fp8_product")
 def test_trained_weights_lose_no_more_than_under_torchao(device, name):
     model = released(transformers.AutoModel, name, device).to(BF16)
     x = pictures(8 if device == "cuda" else 2, 224, device).to(BF16)
@@ -207,6 +210,7 @@ def _per_tensor_input(plain):
         (lambda plain: fp8_weight(plain, float8_dtype=torch.float8_e5m2), "another FP8 format"),
     ],
 )
+@pytest.mark.usefixtures("stock_fp8_product")
 def test_other_settings_are_left_to_torchao_with_the_reason(make, accelerate, quantise, reason):
     model, x = nn.Sequential(nn.Linear(64, 32)).to(make.device, BF16), make(5, 64)
     model[0].weight = quantise(model[0].weight)
@@ -227,6 +231,7 @@ def test_a_wish_for_another_library_s_kernels_is_left_to_torchao():
 
 
 @pytest.mark.parametrize("version", ["0.15.0", "0.19.0+cu130"])
+@pytest.mark.usefixtures("stock_fp8_product")
 def test_an_untested_torchao_is_left_alone(make, version, monkeypatch):
     monkeypatch.setattr("torchao.__version__", version)
     model = lone_linear(make.device)
@@ -242,6 +247,7 @@ def test_a_slow_product_is_reported(make, monkeypatch):
     assert "has no FP8 product here" in str(ditfuse.explain(model))
 
 
+@pytest.mark.usefixtures("stock_fp8_product")
 def test_an_input_that_needs_a_gradient_goes_to_torchao(make, accelerate):
     model, x = lone_linear(make.device), make(5, 64).requires_grad_()
     expected = model(x)

@@ -76,6 +76,7 @@ def test_quantising_after_compare(device):
     run_fp8(quantize_weights(model), inputs)
 
 
+@pytest.mark.usefixtures("stock_fp8_product")
 def test_quantising_after_restore_fuses_nothing(device):
     model, inputs = build("wan", device, BF16)
     with launches() as ran:
@@ -184,6 +185,7 @@ def _sequential(model, device):
     ids=["blocks", "leaves", "model", "sequential"],
 )
 @pytest.mark.parametrize("order", ["before", "after"])
+@pytest.mark.usefixtures("stock_fp8_product")
 def test_offload(device, enable, order):
     model, inputs = build("flux", device, BF16)
     unquantised = infer(model, inputs)
@@ -236,6 +238,7 @@ def fuse_projections(model):
     ],
     ids=lambda steps: "-".join(step.__name__ for step in steps),
 )
+@pytest.mark.usefixtures("stock_fp8_product")
 def test_fused_projections(device, name, steps):
     if steps[0] is quantize_weights and "flux" in name:
         pytest.skip("diffusers cannot fuse FLUX's projections once they are quantised")

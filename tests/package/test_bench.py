@@ -91,6 +91,7 @@ def test_the_headline_norms_get_both_eager_forms_and_only_headlines_are_autotune
     assert timed("gate_add 32760x1536 bf16") == ["ditfuse", "eager"]
 
 
+@pytest.mark.usefixtures("stock_fp8_product")
 def test_the_fp8_task_measures_each_mode_against_bfloat16(device, fp8_card, monkeypatch):
     monkeypatch.setattr(models, "TIMED_SECONDS", 0)
     small = SMALL["flux"]
